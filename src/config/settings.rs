@@ -17,14 +17,16 @@ pub struct Settings {
 
 impl Settings {
     /// `path` is the section's name in errors, such as `destinations.mail`.
-    pub fn new(path: impl Into<String>, values: Map<String, Value>) -> Self {
+    pub fn new(path: impl Into<String>, mut values: Map<String, Value>) -> Self {
+        // A null leaves a setting out, and so at its default.
+        values.retain(|_, value| !value.is_null());
         Self { path: path.into(), values }
     }
 
     /// Takes a value. Variables hold only text, so numbers and booleans are read from their text too.
     pub fn optional<T: FromStr<Err: Display>>(&mut self, key: &str) -> Result<Option<T>> {
         let text = match self.values.remove(key) {
-            None | Some(Value::Null) => return Ok(None),
+            None => return Ok(None),
             Some(Value::String(text)) => text,
             Some(Value::Array(_) | Value::Object(_)) => return Err(self.invalid(key, "expected a single value")),
             Some(other) => other.to_string(),
@@ -63,7 +65,7 @@ impl Settings {
     /// Takes a list, which a variable writes with commas.
     pub fn list<T: FromStr<Err: Display>>(&mut self, key: &str) -> Result<Option<Vec<T>>> {
         let items = match self.values.remove(key) {
-            None | Some(Value::Null) => return Ok(None),
+            None => return Ok(None),
             Some(Value::Array(items)) => items,
             Some(Value::String(text)) if text.trim_start().starts_with('[') => {
                 serde_json::from_str(&text).map_err(|error| self.invalid(key, error))?

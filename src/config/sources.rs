@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 
 use super::{Settings, env_file, text};
 
-/// The commented file is the defaults, so the two cannot drift apart.
-const DEFAULTS: &str = include_str!("../../config/sendonce.toml");
+/// Not the commented file, which people edit: their secrets would be compiled in.
+const DEFAULTS: &str = include_str!("defaults.toml");
 const USUAL_FILE: &str = "config/sendonce.toml";
 const PREFIX: &str = "SENDONCE_";
 /// Each is compared with all the keys beside it.
@@ -110,4 +110,14 @@ fn set(table: &mut Table, path: &str, value: &str) -> Option<()> {
         return Some(());
     }
     set(table.entry(key).or_insert_with(|| Table::new().into()).as_object_mut()?, rest, value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_commented_file_shows_the_defaults() {
+        assert_eq!(parse(&text::open(USUAL_FILE.as_ref()).unwrap()).unwrap(), parse(DEFAULTS).unwrap());
+    }
 }
