@@ -9,13 +9,11 @@
 
 use anyhow::Result;
 use async_trait::async_trait;
-use hyper::Method;
-use hyper::header::{AUTHORIZATION, HeaderValue};
 use sendonce::Engine;
 use sendonce::config::{Config, Settings};
 use sendonce::effect::Outcome;
 use sendonce::kinds::chat::Chat;
-use sendonce::kinds::http::{Client, Reply, Token};
+use sendonce::kinds::http::{Client, Method, Reply, Token};
 use sendonce::kinds::net::Net;
 use sendonce::kinds::{Family, Kind, Message, Parcel, Prepared, Rendered, Sender};
 use serde_json::{Value, json};
@@ -32,30 +30,29 @@ async fn main() -> Result<()> {
 
 struct Ntfy {
     client: Client,
-    authorization: HeaderValue,
 }
 
 fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
-    Ok(Box::new(Ntfy { client: Client::open(settings, net)?, authorization: Token::take(settings)?.header("Bearer")? }))
+    Ok(Box::new(Ntfy { client: Client::open(settings, net)?.authorized("Bearer", &Token::take(settings)?)? }))
 }
 
 #[async_trait]
 impl Sender for Ntfy {
     fn render(&self, message: &Message) -> Result<Rendered, String> {
         let chat = Chat::read(message)?;
-        // `None` asks for a shorter piece. This kind leaves `piece.spans` aside, so Markdown arrives as bare text.
+        // `None` asks for a shorter piece.
         chat.render(|piece| {
-            (piece.text.len() < 4096).then(|| json!({"topic": chat.to, "message": piece.text}).to_string())
+            let text = piece.plain();
+            (text.len() < 4096).then(|| json!({"topic": chat.to, "message": text}).to_string())
         })
     }
 
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a> {
-        let request = self.client.request(Method::POST, "/").header(AUTHORIZATION, &self.authorization);
-        self.client.prepare(request, parcel.payload.clone(), read).await
+        self.client.prepare(self.client.request(Method::POST, "/"), parcel.payload.clone(), read).await
     }
 
     async fn check(&self) -> Result<(), String> {
-        self.client.connect().await.map(drop)
+        self.client.check().await
     }
 }
 

@@ -129,10 +129,16 @@ pub enum PartState {
     Failed,
 }
 
+impl fmt::Display for PartState {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
 /// What the provider said on accepting a part, such as `{"id": "..."}`.
 pub type Receipt = serde_json::Value;
 
-/// How one attempt on one part ended. Only `Sent` and `Unknown` leave room for a delivery.
+/// How one attempt on one part ended. Only `Sent`, `Unknown` and `InDoubt` leave room for a delivery.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
     /// The provider accepted it.
@@ -149,6 +155,8 @@ pub enum Outcome {
     Broken(String),
     /// The request may have left, and no answer says what became of it.
     Unknown(String),
+    /// Like `Unknown`, but asking the provider again can settle nothing.
+    InDoubt(String),
     /// Nothing was written, through nobody's fault: try again at once.
     Unsent,
 }
@@ -158,7 +166,7 @@ impl Outcome {
     pub fn into_reason(self) -> String {
         match self {
             Self::Refused(reason) | Self::Retry(reason) | Self::Broken(reason) | Self::Unknown(reason) => reason,
-            Self::RetryAfter { reason, .. } | Self::Wait { reason, .. } => reason,
+            Self::InDoubt(reason) | Self::RetryAfter { reason, .. } | Self::Wait { reason, .. } => reason,
             Self::Sent(_) => "sent".into(),
             Self::Unsent => "nothing was written".into(),
         }

@@ -2,6 +2,7 @@
 //
 //     npm ci && DATABASE_URL=postgres://... node enqueue.js acme ana@example.com
 
+import { createHash } from "node:crypto";
 import process from "node:process";
 import pg from "pg";
 
@@ -15,6 +16,8 @@ import pg from "pg";
  */
 async function signUp(db, tenant, address) {
   const mail = { to: address, subject: "Welcome", text: "Your account is ready." };
+  // A turn's name is kept for ever, so it holds no address.
+  const turn = `sign-up:${createHash("sha256").update(address).digest("hex")}`;
   await db.query("begin");
   try {
     await db.query("select sendonce.set_tenant($1)", [tenant]);
@@ -23,7 +26,7 @@ async function signUp(db, tenant, address) {
     const { rows } = await db.query(
       `select key, outcome, state
        from sendonce.enqueue(turn => $1, slot => 'welcome', destination => 'mail', message => $2)`,
-      [`sign-up:${address}`, JSON.stringify(mail)],
+      [turn, JSON.stringify(mail)],
     );
     await db.query("commit");
     return rows;

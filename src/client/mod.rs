@@ -1,4 +1,4 @@
-//! The app's side: each function is one call of the SQL function of its name, on the caller's own connection.
+//! The app's side: calls of the SQL functions, on the caller's own connection.
 
 mod arguments;
 mod enqueue;

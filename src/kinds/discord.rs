@@ -7,15 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use async_trait::async_trait;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use hyper::Method;
-use hyper::header::{AUTHORIZATION, USER_AGENT};
-use hyper::http::{HeaderValue, request};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::chat::markup::discord::markdown;
 use super::chat::{Chat, addressed, path_and_body, within};
-use super::http::{Client, Reply, Token, wait};
+use super::http::{Client, Method, Reply, Token, wait};
 use super::net::Net;
 use super::{Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
 use crate::config::Settings;
@@ -38,7 +35,6 @@ const AGENT: &str = concat!("DiscordBot (sendonce, ", env!("CARGO_PKG_VERSION"),
 struct Discord {
     client: Client,
     token: Token,
-    authorization: HeaderValue,
     /// When each path whose allowance is used up gets a new one. Discord bans an address that earns many 429s.
     used_up: Mutex<HashMap<String, Instant>>,
 }
@@ -55,7 +51,8 @@ struct Answer {
 
 fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     let (client, token) = (Client::open(settings, net)?.below("/api/v10"), Token::take(settings)?);
-    Ok(Box::new(Discord { client, authorization: token.header("Bot")?, token, used_up: Mutex::default() }))
+    let client = client.authorized("Bot", &token)?.with("user-agent", AGENT)?;
+    Ok(Box::new(Discord { client, token, used_up: Mutex::default() }))
 }
 
 #[async_trait]
@@ -95,7 +92,7 @@ impl Sender for Discord {
             let reason = "the channel's rate limit is used up".into();
             return Prepared::Stopped(Outcome::Wait { reason, wait, scope: Scope::Effect });
         }
-        let request = self.request(Method::POST, &path);
+        let request = self.client.request(Method::POST, &path);
         let read = move |reply| {
             self.note_allowance(&path, &reply);
             self.read(&reply)
@@ -113,18 +110,13 @@ impl Sender for Discord {
     }
 
     async fn check(&self) -> Result<(), String> {
-        let reply = self.client.fetch(self.request(Method::GET, "/users/@me")).await.map_err(Outcome::into_reason)?;
+        let reply =
+            self.client.fetch(self.client.request(Method::GET, "/users/@me")).await.map_err(Outcome::into_reason)?;
         if reply.status.is_success() { Ok(()) } else { Err(self.read(&reply).into_reason()) }
     }
 }
 
 impl Discord {
-    fn request(&self, method: Method, path: &str) -> request::Builder {
-        (self.client.request(method, path))
-            .header(AUTHORIZATION, self.authorization.clone())
-            .header(USER_AGENT, const { HeaderValue::from_static(AGENT) })
-    }
-
     fn read(&self, reply: &Reply) -> Outcome {
         let (answer, words) = match reply.json::<Answer>() {
             Some(Answer { id: Some(id), .. }) if reply.status.is_success() => return Outcome::Sent(json!({"id": id})),

@@ -4,17 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use hyper::Method;
-use hyper::header::AUTHORIZATION;
-use hyper::http::{HeaderValue, request};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
-use super::chat::markup::matrix::{html, plain};
+use super::chat::markup::matrix::html;
 use super::chat::{Chat, Piece, addressed, path_and_body};
-use super::http::{Client, Reply, Token, wait};
+use super::http::{Client, Method, Reply, Token, wait};
 use super::net::Net;
 use super::{Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
 use crate::config::Settings;
@@ -30,7 +27,6 @@ const CONTENT_LIMIT: usize = 60_000;
 struct Matrix {
     client: Client,
     token: Token,
-    authorization: HeaderValue,
     dedupe_window: Duration,
     /// The token's user and device, which never change.
     identity: OnceCell<String>,
@@ -48,8 +44,8 @@ struct Answer {
 
 fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     let (client, token) = (Client::open(settings, net)?.below("/_matrix/client/v3"), Token::take(settings)?);
-    let (authorization, dedupe_window) = (token.header("Bearer")?, settings.duration("dedupe_window")?);
-    Ok(Box::new(Matrix { client, token, authorization, dedupe_window, identity: OnceCell::new() }))
+    let (client, dedupe_window) = (client.authorized("Bearer", &token)?, settings.duration("dedupe_window")?);
+    Ok(Box::new(Matrix { client, token, dedupe_window, identity: OnceCell::new() }))
 }
 
 #[async_trait]
@@ -62,7 +58,7 @@ impl Sender for Matrix {
         let path = format!("/rooms/{}/send/m.room.message/", utf8_percent_encode(&chat.to, NON_ALPHANUMERIC));
         chat.render(|piece| {
             // With `m.mentions` present and empty, `@room` and names in the text notify nobody.
-            let mut content = json!({"msgtype": "m.text", "body": plain(piece), "m.mentions": {}});
+            let mut content = json!({"msgtype": "m.text", "body": piece.plain(), "m.mentions": {}});
             if !piece.spans.is_empty() {
                 content["format"] = "org.matrix.custom.html".into();
                 content["formatted_body"] = html(piece).into();
@@ -82,7 +78,7 @@ impl Sender for Matrix {
             Ok(_) => reply.unreadable(),
             Err(outcome) => outcome,
         };
-        self.client.prepare(self.request(Method::PUT, &format!("{path}{}", parcel.key)), body, read).await
+        self.client.prepare(self.client.request(Method::PUT, &format!("{path}{}", parcel.key)), body, read).await
     }
 
     fn recovery(&self) -> Recovery {
@@ -99,12 +95,8 @@ impl Sender for Matrix {
 }
 
 impl Matrix {
-    fn request(&self, method: Method, path: &str) -> request::Builder {
-        self.client.request(method, path).header(AUTHORIZATION, self.authorization.clone())
-    }
-
     async fn who_am_i(&self) -> Result<String, Outcome> {
-        let reply = self.client.fetch(self.request(Method::GET, "/account/whoami")).await?;
+        let reply = self.client.fetch(self.client.request(Method::GET, "/account/whoami")).await?;
         match self.read(&reply) {
             Ok(Answer { user_id: Some(user), device_id: Some(device), .. }) => Ok(format!("{user} {device}")),
             Ok(Answer { user_id: Some(user), .. }) if self.dedupe_window.is_zero() => Ok(user),

@@ -54,6 +54,12 @@ pub(crate) fn check(family: Family, message: &Message) -> Result<(), String> {
     }
 }
 
+/// What serde found wrong with a message. Its position is left out, being in Postgres's rewriting of the message.
+fn explain(error: impl std::fmt::Display) -> String {
+    let text = error.to_string();
+    mail::excerpt(text.rsplit_once(" at line ").map_or(&text, |(cause, _)| cause))
+}
+
 /// One destination's way to its provider.
 ///
 /// No text that it returns may hold a secret: all of it is logged and stored.

@@ -53,7 +53,7 @@ impl Net {
 
     /// Dials the very addresses that it has judged, so a name cannot change its meaning in between.
     pub async fn connect(&self, host: &Host, port: u16) -> io::Result<TcpStream> {
-        let stream = TcpStream::connect(&*self.resolve(host, port).await?).await?;
+        let stream = dial(&self.resolve(host, port).await?).await?;
         stream.set_nodelay(true)?;
         Ok(stream)
     }
@@ -62,6 +62,17 @@ impl Net {
     pub fn take_ca(&self, settings: &mut Settings) -> Result<Vec<CertificateDer<'static>>> {
         Ok(Ca::take(settings, self.guard.is_none())?.map(|ca| ca.certificates).unwrap_or_default())
     }
+}
+
+/// Tries each address in turn. One that is silent, as unrouted IPv6 is, must leave time for the others.
+async fn dial(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+    let (last, others) = addresses.split_last().ok_or(io::ErrorKind::NotFound)?;
+    for address in others {
+        if let Ok(Ok(stream)) = tokio::time::timeout(Duration::from_secs(3), TcpStream::connect(address)).await {
+            return Ok(stream);
+        }
+    }
+    TcpStream::connect(last).await
 }
 
 /// TLS that trusts the system's certificates and a destination's own.
@@ -96,5 +107,23 @@ pub fn bare(host: &Host) -> String {
     match host {
         Host::Ipv6(address) => address.to_string(),
         other => other.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::{TcpListener, TcpSocket};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_silent_address_is_passed_over() {
+        // Linux does not answer for a listener whose queue is full.
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let (silent, open) = (socket.listen(0).unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let addresses = [silent.local_addr().unwrap(), open.local_addr().unwrap()];
+        let _filler = TcpStream::connect(addresses[0]).await.unwrap();
+        assert_eq!(dial(&addresses).await.unwrap().peer_addr().unwrap(), addresses[1]);
     }
 }

@@ -5,14 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use hyper::Method;
-use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
-use hyper::http::request;
 use lettre::message::Mailbox;
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 
-use super::http::{Client, Reply, Token, wait};
+use super::http::{Client, Method, Reply, Token, wait};
 use super::mail::{Attachment, Mail, Senders};
 use super::net::Net;
 use super::{Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
@@ -32,7 +29,6 @@ const TO_MAX: usize = 50;
 struct Resend {
     client: Client,
     token: Token,
-    authorization: HeaderValue,
     senders: Senders,
     identity: SecretString,
 }
@@ -73,7 +69,7 @@ fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     let (client, token, senders) = (Client::open(settings, net)?, Token::take(settings)?, Senders::take(settings)?);
     // Keys belong to a team, which a token does not reveal, and another `from` would be another payload.
     let identity = format!("{} {} {}", client.url(), token.expose(), senders.usual()).into();
-    Ok(Box::new(Resend { client, authorization: token.header("Bearer")?, token, senders, identity }))
+    Ok(Box::new(Resend { client: client.authorized("Bearer", &token)?, token, senders, identity }))
 }
 
 #[async_trait]
@@ -103,8 +99,7 @@ impl Sender for Resend {
     }
 
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a> {
-        let request = (self.request(Method::POST, "/emails"))
-            .header(const { HeaderName::from_static("idempotency-key") }, parcel.key.to_string());
+        let request = self.client.request(Method::POST, "/emails").header("idempotency-key", &parcel.key.to_string());
         self.client.prepare(request, parcel.payload.clone(), |reply| self.read(&reply, parcel)).await
     }
 
@@ -117,7 +112,8 @@ impl Sender for Resend {
     }
 
     async fn check(&self) -> Result<(), String> {
-        let reply = self.client.fetch(self.request(Method::GET, "/domains")).await.map_err(Outcome::into_reason)?;
+        let reply =
+            self.client.fetch(self.client.request(Method::GET, "/domains")).await.map_err(Outcome::into_reason)?;
         match reply.json::<Failure>() {
             _ if reply.status.is_success() => Ok(()),
             // A key that may only send is told so, which shows that Resend knows it.
@@ -129,10 +125,6 @@ impl Sender for Resend {
 }
 
 impl Resend {
-    fn request(&self, method: Method, path: &str) -> request::Builder {
-        self.client.request(method, path).header(AUTHORIZATION, self.authorization.clone())
-    }
-
     fn read(&self, reply: &Reply, parcel: &Parcel) -> Outcome {
         if let Some(Sent { id }) = reply.json().filter(|_| reply.status.is_success()) {
             return Outcome::Sent(Receipt::from_iter([("id", id)]));
@@ -140,7 +132,9 @@ impl Resend {
         let Some(failure) = reply.json::<Failure>() else { return reply.unreadable() };
         let reason = self.reason(reply, &failure);
         match (reply.status.as_u16(), failure.name.as_str()) {
-            // With 409 Resend knows the key: its first request is still running, or had another payload.
+            // Resend has had the key with another payload. Repeats would be turned away only until it forgets that.
+            (409, "invalid_idempotent_request") => Outcome::InDoubt(reason),
+            // With any other 409, the key's first request is still running.
             (200..=299 | 409 | 500.., _) => Outcome::Unknown(reason),
             // A second's wait is the rate limit's, and says nothing of when the quota returns.
             (429, "daily_quota_exceeded" | "monthly_quota_exceeded")

@@ -5,16 +5,13 @@ use std::time::Duration;
 use anyhow::Result;
 use async_trait::async_trait;
 use chrono::{DateTime, Utc};
-use hyper::Method;
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
-use hyper::http::{HeaderValue, request};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use url::form_urlencoded;
 
 use super::chat::markup::slack::{mrkdwn, rich_text};
 use super::chat::{Chat, within};
-use super::http::{Client, Reply, Token, wait};
+use super::http::{Client, Method, Reply, Token, wait};
 use super::net::Net;
 use super::{Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
 use crate::config::Settings;
@@ -40,7 +37,6 @@ const PAGES_LIMIT: usize = 20;
 struct Slack {
     client: Client,
     token: Token,
-    authorization: HeaderValue,
 }
 
 /// What sendonce reads of any method's answer.
@@ -60,7 +56,8 @@ struct Answer {
 
 fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     let (client, token) = (Client::open(settings, net)?.below("/api"), Token::take(settings)?);
-    Ok(Box::new(Slack { client, authorization: token.header("Bearer")?, token }))
+    let client = client.authorized("Bearer", &token)?.with("content-type", "application/json; charset=utf-8")?;
+    Ok(Box::new(Slack { client, token }))
 }
 
 #[async_trait]
@@ -96,7 +93,7 @@ impl Sender for Slack {
             Ok(_) => reply.unreadable(),
             Err(outcome) => outcome,
         };
-        self.client.prepare(self.request(Method::POST, "/chat.postMessage"), parcel.payload.clone(), read).await
+        self.client.prepare(self.client.request(Method::POST, "/chat.postMessage"), parcel.payload.clone(), read).await
     }
 
     fn recovery(&self) -> Recovery {
@@ -125,16 +122,8 @@ impl Sender for Slack {
 }
 
 impl Slack {
-    fn request(&self, method: Method, path: &str) -> request::Builder {
-        let mut request = self.client.request(method, path).header(AUTHORIZATION, self.authorization.clone());
-        if let Some(headers) = request.headers_mut() {
-            headers.insert(CONTENT_TYPE, const { HeaderValue::from_static("application/json; charset=utf-8") });
-        }
-        request
-    }
-
     async fn call(&self, method: Method, path: &str) -> Result<Answer, Outcome> {
-        self.read(&self.client.fetch(self.request(method, path)).await?)
+        self.read(&self.client.fetch(self.client.request(method, path)).await?)
     }
 
     async fn search(&self, parcel: &Parcel, since: i64) -> Result<Option<Receipt>, Outcome> {

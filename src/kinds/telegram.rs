@@ -2,18 +2,18 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
 use bytes::Bytes;
-use hyper::{Method, Uri};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::chat::Chat;
 use super::chat::markup::telegram::html;
-use super::http::{Client, Reply, Token, wait};
+use super::http::{Client, Method, Reply, Token, wait};
 use super::net::Net;
 use super::{Family, Kind, Message, Parcel, Prepared, Rendered, Sender};
 use crate::config::Settings;
@@ -45,10 +45,10 @@ const MOVED_LIMIT: usize = 10_000;
 struct Telegram {
     client: Client,
     token: Token,
-    /// Holds the token.
-    send_message: Uri,
     /// Groups that became supergroups, and their new ids.
     moved: Mutex<HashMap<i64, i64>>,
+    /// Whether the token has sent something since it was last turned away.
+    logged_in: AtomicBool,
 }
 
 #[derive(Deserialize)]
@@ -74,8 +74,7 @@ fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     if !token.expose().bytes().all(|byte| byte.is_ascii_alphanumeric() || b":_-".contains(&byte)) {
         return Err(settings.invalid("token", "expected what BotFather gave, such as 123456:ABC-def"));
     }
-    let send_message = client.path(&format!("/bot{}/sendMessage", token.expose())).parse()?;
-    Ok(Box::new(Telegram { client, token, send_message, moved: Mutex::default() }))
+    Ok(Box::new(Telegram { client, token, moved: Mutex::default(), logged_in: AtomicBool::new(false) }))
 }
 
 #[async_trait]
@@ -110,9 +109,10 @@ impl Sender for Telegram {
     }
 
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a> {
-        let request = self.client.request_to(Method::POST, self.send_message.clone());
+        let request = self.client.request(Method::POST, &format!("/bot{}/sendMessage", self.token.expose()));
         let body = self.readdress(&parcel.payload).unwrap_or_else(|| parcel.payload.clone());
-        self.client.prepare(request, body, |reply| self.read(&reply, &parcel.payload)).await
+        let was_logged_in = self.logged_in.load(Ordering::Relaxed);
+        self.client.prepare(request, body, move |reply| self.read(&reply, &parcel.payload, was_logged_in)).await
     }
 
     async fn check(&self) -> Result<(), String> {
@@ -127,9 +127,10 @@ impl Sender for Telegram {
 }
 
 impl Telegram {
-    fn read(&self, reply: &Reply, payload: &[u8]) -> Outcome {
+    fn read(&self, reply: &Reply, payload: &[u8], was_logged_in: bool) -> Outcome {
         let answer = match reply.json::<Answer<Sent>>() {
             Some(Answer { ok: true, result: Some(sent), .. }) => {
+                self.logged_in.store(true, Ordering::Relaxed);
                 return Outcome::Sent(json!({"id": sent.message_id, "chat": sent.chat["id"].as_i64()}));
             }
             Some(answer) if !answer.ok => answer,
@@ -139,6 +140,7 @@ impl Telegram {
         let reason = self.token.quote(&format!("HTTP {code}: {}", answer.description));
         let retry_after = answer.parameters["retry_after"].as_u64().map(Duration::from_secs);
         let is_shut_out = code == 401 || answer.description.contains("Logged out");
+        let just_shut_out = is_shut_out && (self.logged_in.swap(false, Ordering::Relaxed) || was_logged_in);
         match (code, answer.parameters["migrate_to_chat_id"].as_i64()) {
             // This is how the API server reports a backend that failed or stayed silent through its own retries.
             (429, _) if retry_after == Some(Duration::from_secs(8)) && reply.took >= LATE => Outcome::Unknown(reason),
@@ -146,7 +148,7 @@ impl Telegram {
             (429, _) => wait(reason, retry_after.or(reply.retry_after()), Scope::Effect),
             (400, Some(new)) if self.note_move(payload, new).is_some() => Outcome::Retry(reason),
             // A logout gives these to the sends under way too, whatever became of them.
-            _ if is_shut_out && reply.took >= LATE => Outcome::Unknown(reason),
+            _ if just_shut_out || is_shut_out && reply.took >= LATE => Outcome::Unknown(reason),
             _ if is_shut_out || code == 404 => Outcome::Broken(reason),
             (400..=499, _) => Outcome::Refused(reason),
             _ => Outcome::Unknown(reason),

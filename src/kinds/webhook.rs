@@ -7,13 +7,11 @@ use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use chrono::Utc;
 use hmac::{Hmac, KeyInit, Mac};
-use hyper::header::HeaderName;
-use hyper::{Method, Uri};
 use secrecy::ExposeSecret;
 use sha2::Sha256;
-use url::Position;
+use uuid::Uuid;
 
-use super::http::{Client, Reply, retry, wait};
+use super::http::{Client, Method, Reply, retry, wait};
 use super::net::Net;
 use super::{Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
 use crate::config::Settings;
@@ -23,7 +21,6 @@ pub const KIND: Kind = Kind { name: "webhook", family: Family::Webhook, defaults
 
 struct Webhook {
     client: Client,
-    target: Uri,
     /// More than one while a secret is being rotated.
     signers: Vec<Hmac<Sha256>>,
     dedupe_window: Duration,
@@ -31,10 +28,8 @@ struct Webhook {
 
 fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     let client = Client::open(settings, net)?;
-    let target = client.url()[Position::BeforePath..Position::AfterQuery].parse();
     let signers = settings.secret("secret")?.expose_secret().split_whitespace().map(signer).collect::<Option<Vec<_>>>();
     Ok(Box::new(Webhook {
-        target: target.map_err(|error| settings.invalid("url", error))?,
         signers: (signers.filter(|signers| !signers.is_empty()))
             .ok_or_else(|| settings.invalid("secret", "expected whsec_ and then the key in base64"))?,
         dedupe_window: settings.duration("dedupe_window")?,
@@ -67,14 +62,14 @@ impl Sender for Webhook {
     }
 
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a> {
-        let (id, timestamp) = (parcel.key.to_string(), Utc::now().timestamp().to_string());
-        let signature = sign(&self.signers, &id, &timestamp, &parcel.payload);
-        let mut request = (self.client.request_to(Method::POST, self.target.clone()))
-            .header(const { HeaderName::from_static("webhook-id") }, id)
-            .header(const { HeaderName::from_static("webhook-timestamp") }, timestamp)
-            .header(const { HeaderName::from_static("webhook-signature") }, signature);
+        let (mut id, mut timestamp) = (Uuid::encode_buffer(), itoa::Buffer::new());
+        let (id, timestamp) = (parcel.key.hyphenated().encode_lower(&mut id), timestamp.format(Utc::now().timestamp()));
+        let mut request = (self.client.request_to_url(Method::POST))
+            .header("webhook-id", id)
+            .header("webhook-timestamp", timestamp)
+            .header("webhook-signature", &sign(&self.signers, id, timestamp, &parcel.payload));
         if let Some(traceparent) = &parcel.traceparent {
-            request = request.header(const { HeaderName::from_static("traceparent") }, traceparent);
+            request = request.header("traceparent", traceparent);
         }
         self.client.prepare(request, parcel.payload.clone(), read).await
     }
@@ -89,7 +84,7 @@ impl Sender for Webhook {
     }
 
     async fn check(&self) -> Result<(), String> {
-        self.client.connect().await.map(drop)
+        self.client.check().await
     }
 }
 

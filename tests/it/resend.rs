@@ -7,7 +7,7 @@ use sendonce::kinds::net::Net;
 use sendonce::kinds::{BUILT_IN, Destination};
 
 use crate::conformance::resend::{Resend, error};
-use crate::conformance::{Api, Fault, Mock, Provider};
+use crate::conformance::{Api, Fault, Mock, Provider, answer};
 use crate::rig::*;
 
 fn mail(subject: impl ToString) -> Effect {
@@ -101,6 +101,17 @@ async fn an_unanswered_request_is_not_repeated_for_another_account_or_sender() {
         rig.until_state(&key, "in_doubt").await;
         assert_eq!(resend.receiver.requests().len(), 1);
     }
+}
+
+#[tokio::test]
+async fn a_key_that_resend_had_with_another_mail_is_not_tried_until_it_forgets() {
+    let resend = Mock::<Resend>::start().await;
+    let used = json!({"statusCode": 409, "name": "invalid_idempotent_request", "message": "Another payload"});
+    resend.script(vec![Fault::Answer(answer(409, used))]);
+    let rig = Rig::new(&resend.destination("mail")).await;
+    let _sendonce = rig.spawn("run");
+    rig.until_state(&rig.enqueue(mail("Hi")).await, "in_doubt").await;
+    assert_eq!(resend.sends().len(), 1);
 }
 
 #[tokio::test]

@@ -14,11 +14,12 @@ const INDENT_LIMIT: usize = 8;
 pub fn parse(source: &str) -> (String, Vec<Span>) {
     let options = Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TABLES | Options::ENABLE_TASKLISTS;
     let mut page = Page { source, ..Page::default() };
-    let mut bare = addresses::find(source, 0).filter(|span| !source[..span.range.start].ends_with("](")).peekable();
+    let bare: Vec<_> = addresses::find(source, 0).filter(|span| !source[..span.range.start].ends_with("](")).collect();
+    let is_bare =
+        |at| bare.get(bare.partition_point(|span| span.range.end <= at)).is_some_and(|span| span.range.start < at);
     for (event, range) in Parser::new_ext(source, options).into_offset_iter() {
         // CommonMark knows no bare addresses, and would read `https://host/__init__.py` as bold.
-        while bare.next_if(|span| span.range.end <= range.start).is_some() {}
-        let in_address = bare.peek().is_some_and(|span| span.range.start < range.start && range.end <= span.range.end);
+        let in_address = is_bare(range.start) && is_bare(range.end.saturating_sub(1));
         let event = match event {
             Event::Start(tag) if in_address => marker(tag.to_end(), source, &range).unwrap_or(Event::Start(tag)),
             Event::End(tag) if in_address => marker(tag, source, &range).unwrap_or(Event::End(tag)),

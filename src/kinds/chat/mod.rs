@@ -54,7 +54,7 @@ impl<'a> Chat<'a> {
             return Err("bad chat message: expected an object with `to` and `text`".into());
         }
         let chat: Self = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&message.json))
-            .map_err(|error| format!("bad chat message: {error}"))?;
+            .map_err(|error| format!("bad chat message: {}", super::explain(error)))?;
         if chat.text.trim_start().is_empty() {
             return Err("bad chat message: `text` is empty".into());
         }

@@ -47,6 +47,17 @@ pub enum Step<'a> {
 }
 
 impl<'a> Piece<'a> {
+    /// For readers who see no marks: the text, with each link's address after its words.
+    pub fn plain(&self) -> String {
+        let mut out = String::new();
+        self.walk(|step, _| match step {
+            Step::Text(text) => out.push_str(text),
+            Step::Close(Mark::Link(address), words) if **address != *words => out.extend([" (", address, ")"]),
+            _ => {}
+        });
+        out
+    }
+
     /// A range of a marked text. A span that crosses an edge ends there, so each piece's markup is whole.
     pub(super) fn clip<'s>(
         number: usize,

@@ -91,6 +91,8 @@ fn commonmark_becomes_text_and_marks() {
             "(see <Address>https://e.example/a_(b)_c</>), <Address>https://e.example</>.",
         ),
         ("**https://e.io/__init__.py** _a_", "<Bold><Address>https://e.io/__init__.py</></> <Italic>a</>"),
+        ("https://e.io/*/a*b https://e.io/c*/d", "<Address>https://e.io/*/a*b</> <Address>https://e.io/c*/d</>"),
+        ("https://e.io/a*b https://e.io/c*d", "<Address>https://e.io/a*b</> <Address>https://e.io/c*d</>"),
         ("#", "#"),
     ] {
         assert_eq!(cut(source, "markdown", 1000).unwrap(), [expected], "{source}");

@@ -1,22 +1,20 @@
 //! HTTP for the kinds that speak it: connect first, write after the claim, and never repeat a request.
 //!
-//! General clients hide the connection, follow redirects and retry, so this drives hyper directly.
+//! General clients hide the connection, follow redirects and retry. Even hyper's bare one spends a task, channels and
+//! 16 KiB on each connection, which came to a fifth of a worker's time.
 
+mod connection;
 mod reply;
+mod request;
 mod token;
 
-use std::error::Error;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper::header::{CONTENT_TYPE, HOST, USER_AGENT};
-use hyper::http::{HeaderValue, Method, request};
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
+use bytes::{Buf, Bytes};
+pub use hyper::Method;
+use hyper::header::{CONTENT_TYPE, HOST, HeaderMap, HeaderValue, IntoHeaderName, USER_AGENT};
 use url::{Host, Position, Url};
 
 use super::net::{Net, Tls};
@@ -24,17 +22,13 @@ use super::pool::Pool;
 use super::{Prepared, Ready};
 use crate::config::Settings;
 use crate::effect::Outcome;
+use connection::Connection;
 pub use reply::{Reply, retry, wait};
+pub use request::Request;
 pub use token::Token;
 
 /// A server that closes an idle connection just as we write makes an unknown outcome, so stay under any keep-alive.
 const IDLE: Duration = Duration::from_secs(1);
-/// The status has decided by then, and a body that dawdles must not turn it into a timeout.
-const BODY_TIMEOUT: Duration = Duration::from_secs(5);
-const BODY_LIMIT: usize = 4 << 20;
-
-pub type Request = hyper::Request<Full<Bytes>>;
-type Connection = SendRequest<Full<Bytes>>;
 
 /// Connections to one provider.
 pub struct Client {
@@ -43,7 +37,9 @@ pub struct Client {
     base: String,
     host: Host,
     port: u16,
-    authority: HeaderValue,
+    /// What every request carries, and the same as lines.
+    headers: HeaderMap,
+    lines: Vec<u8>,
     tls: Option<Tls>,
     net: Net,
     pool: Pool<Connection>,
@@ -60,16 +56,34 @@ impl Client {
             return Err(settings.invalid("url", "a user or password in the address would not be sent"));
         }
         let ca = net.take_ca(settings)?;
-        Ok(Self {
+        let authority = url[Position::BeforeHost..Position::AfterPort].to_owned();
+        let client = Self {
             base: url.path().trim_end_matches('/').into(),
             host: host.to_owned(),
             port,
-            authority: url[Position::BeforeHost..Position::AfterPort].parse()?,
+            headers: HeaderMap::new(),
+            lines: Vec::new(),
             tls: (url.scheme() == "https").then(|| Tls::new(ca)).transpose()?,
             net: net.clone(),
             pool: Pool::new(IDLE),
             url,
-        })
+        };
+        (client.with(HOST, &authority)?.with(CONTENT_TYPE, "application/json")?)
+            .with(USER_AGENT, concat!("sendonce/", env!("CARGO_PKG_VERSION")))
+    }
+
+    /// Sets a header for every request.
+    pub fn with(mut self, name: impl IntoHeaderName, value: &str) -> Result<Self> {
+        self.headers.insert(name, HeaderValue::try_from(value)?);
+        let lines =
+            self.headers.iter().flat_map(|(name, value)| [name.as_ref(), b": ".as_slice(), value.as_bytes(), b"\r\n"]);
+        self.lines = lines.flatten().copied().collect();
+        Ok(self)
+    }
+
+    /// Has every request carry `Authorization: SCHEME TOKEN`.
+    pub fn authorized(self, scheme: &str, token: &Token) -> Result<Self> {
+        self.with("authorization", &format!("{scheme} {}", token.expose()))
     }
 
     /// Puts requests below an API's own path, such as `/api`, which the `url` may already end in.
@@ -83,33 +97,20 @@ impl Client {
         &self.url
     }
 
-    /// The whole path to `path` below the destination's `url`.
-    pub fn path(&self, path: &str) -> String {
-        [&self.base, path].concat()
-    }
-
     /// Begins a JSON request to `path` below the destination's `url`.
-    pub fn request(&self, method: Method, path: &str) -> request::Builder {
-        self.request_to(method, self.path(path))
+    pub fn request(&self, method: Method, path: &str) -> Request {
+        Request::new(method, &[&self.base, path].concat(), &self.lines)
     }
 
-    /// Begins a JSON request to a whole path and query.
-    pub fn request_to(
-        &self,
-        method: Method,
-        target: impl TryInto<hyper::Uri, Error: Into<hyper::http::Error>>,
-    ) -> request::Builder {
-        hyper::Request::builder()
-            .method(method)
-            .uri(target)
-            .header(HOST, self.authority.clone())
-            .header(CONTENT_TYPE, HeaderValue::from_static("application/json"))
+    /// Begins a JSON request to the destination's `url` itself, with its query.
+    pub fn request_to_url(&self, method: Method) -> Request {
+        Request::new(method, &self.url[Position::BeforePath..Position::AfterQuery], &self.lines)
     }
 
     /// Connects, and leaves the write to the barrier. `read` says what the reply means.
     pub async fn prepare<'a>(
         &'a self,
-        request: request::Builder,
+        request: Request,
         body: Bytes,
         read: impl FnOnce(Reply) -> Outcome + Send + 'a,
     ) -> Prepared<'a> {
@@ -120,34 +121,33 @@ impl Client {
     }
 
     /// Makes a request that changes nothing, and so needs no barrier.
-    pub async fn fetch(&self, request: request::Builder) -> Result<Reply, Outcome> {
+    pub async fn fetch(&self, request: Request) -> Result<Reply, Outcome> {
         let (connection, request) = self.line_up(request, Bytes::new()).await?;
-        self.exchange(connection, request).await.map_err(|outcome| match outcome {
-            Outcome::Unknown(reason) => Outcome::Retry(reason),
-            other => other,
-        })
+        self.exchange(connection, request).await.map_err(|outcome| Outcome::Retry(outcome.into_reason()))
     }
 
-    /// Opens a new connection, or says why it cannot.
-    pub async fn connect(&self) -> Result<Connection, String> {
+    /// Tries to connect, and says why it cannot.
+    pub async fn check(&self) -> Result<(), String> {
+        self.connect().await.map(drop)
+    }
+
+    async fn connect(&self) -> Result<Connection, String> {
         let connect = async {
             let stream = self.net.connect(&self.host, self.port).await?;
-            match &self.tls {
-                Some(tls) => handshake(tls.connect(&self.host, stream).await?).await,
-                None => handshake(stream).await,
-            }
+            std::io::Result::Ok(match &self.tls {
+                Some(tls) => Connection::new(tls.connect(&self.host, stream).await?),
+                None => Connection::new(stream),
+            })
         };
-        connect.await.map_err(|error| format!("cannot connect to {}:{}: {error:#}", self.host, self.port))
+        connect.await.map_err(|error| format!("cannot connect to {}:{}: {error}", self.host, self.port))
     }
 
-    async fn line_up(&self, request: request::Builder, body: Bytes) -> Result<(Connection, Request), Outcome> {
-        let mut request = request
-            .body(Full::new(body))
-            .map_err(|error| Outcome::Refused(format!("cannot form the request: {error}")))?;
-        let agent = const { HeaderValue::from_static(concat!("sendonce/", env!("CARGO_PKG_VERSION"))) };
-        request.headers_mut().entry(USER_AGENT).or_insert(agent);
+    async fn line_up(&self, request: Request, body: Bytes) -> Result<(Connection, impl Buf + Send + use<>), Outcome> {
+        let unsound =
+            || Outcome::Refused("cannot form the request: its path or a header holds a stray character".into());
+        let request = request.finish(body).ok_or_else(unsound)?;
         while let Some(mut connection) = self.pool.take() {
-            if connection.ready().await.is_ok() {
+            if connection.is_quiet() {
                 return Ok((connection, request));
             }
         }
@@ -155,45 +155,30 @@ impl Client {
         Ok((Box::pin(self.connect()).await.map_err(Outcome::Broken)?, request))
     }
 
-    async fn exchange(&self, mut connection: Connection, request: Request) -> Result<Reply, Outcome> {
-        let began = Instant::now();
-        let (head, body) = match connection.try_send_request(request).await {
-            Ok(response) => response.into_parts(),
-            Err(error) if error.message().is_some() => {
-                return Err(Outcome::Retry("the connection closed first".into()));
-            }
-            Err(error) => return Err(Outcome::Unknown(format!("no answer: {}", describe(&error.into_error())))),
-        };
-        let mut reply = Reply { status: head.status, headers: head.headers, body: Bytes::new(), took: began.elapsed() };
-        if let Ok(Ok(body)) = tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, BODY_LIMIT).collect()).await {
-            reply.body = body.to_bytes();
+    async fn exchange(&self, mut connection: Connection, request: impl Buf) -> Result<Reply, Outcome> {
+        // It has waited for the claim since it was last looked at.
+        if !connection.is_quiet() {
+            return Err(Outcome::Retry("the connection closed first".into()));
+        }
+        let exchanged = connection.exchange(request).await;
+        let (reply, is_reusable) = exchanged.map_err(|error| Outcome::Unknown(format!("no answer: {error}")))?;
+        if is_reusable {
             self.pool.put(connection);
         }
         Ok(reply)
     }
 }
 
-struct Call<'a, R> {
+struct Call<'a, B, R> {
     client: &'a Client,
     connection: Connection,
-    request: Request,
+    request: B,
     read: R,
 }
 
 #[async_trait]
-impl<R: FnOnce(Reply) -> Outcome + Send> Ready for Call<'_, R> {
+impl<B: Buf + Send, R: FnOnce(Reply) -> Outcome + Send> Ready for Call<'_, B, R> {
     async fn send(self: Box<Self>) -> Outcome {
         self.client.exchange(self.connection, self.request).await.map_or_else(|outcome| outcome, self.read)
     }
-}
-
-async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Connection> {
-    let (mut connection, driver) = http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(driver);
-    connection.ready().await?;
-    Ok(connection)
-}
-
-fn describe(error: &hyper::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), |source| format!("{error}: {source}"))
 }

@@ -3,10 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use hyper::header::RETRY_AFTER;
-use hyper::http::{HeaderMap, StatusCode};
+use hyper::StatusCode;
 use serde::de::DeserializeOwned;
 
+use super::connection::MOST_HEADERS;
 use crate::effect::{Outcome, Scope};
 
 /// A mistake in a reply must not stop a destination for good. If the wait was meant, it is asked for again.
@@ -15,7 +15,7 @@ const LONGEST: Duration = Duration::from_secs(24 * 3600);
 /// A provider's answer. The body is empty if it could not be read.
 pub struct Reply {
     pub status: StatusCode,
-    pub headers: HeaderMap,
+    pub(super) head: Vec<u8>,
     pub body: Bytes,
     /// How long the status took to come.
     pub took: Duration,
@@ -26,13 +26,15 @@ impl Reply {
         serde_json::from_slice(&self.body).ok()
     }
 
-    pub fn header(&self, name: impl hyper::header::AsHeaderName) -> Option<&str> {
-        self.headers.get(name)?.to_str().ok()
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+        httparse::Response::new(&mut headers).parse(&self.head).ok()?;
+        str::from_utf8(headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?.value).ok()
     }
 
     /// The wait that `Retry-After` asks for, in seconds or as a date.
     pub fn retry_after(&self) -> Option<Duration> {
-        let text = self.header(RETRY_AFTER)?;
+        let text = self.header("retry-after")?;
         match text.parse() {
             Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
             Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok(),

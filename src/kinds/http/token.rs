@@ -1,7 +1,6 @@
 //! A provider's token: sent with each request, and kept out of everything that is logged or stored.
 
 use anyhow::Result;
-use hyper::http::HeaderValue;
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::config::Settings;
@@ -25,13 +24,6 @@ impl Token {
 
     pub fn expose(&self) -> &str {
         self.0.expose_secret()
-    }
-
-    /// The value of an `Authorization` header, such as `Bearer TOKEN`.
-    pub fn header(&self, scheme: &str) -> Result<HeaderValue> {
-        let mut value = HeaderValue::try_from(format!("{scheme} {}", self.expose()))?;
-        value.set_sensitive(true);
-        Ok(value)
     }
 
     /// A provider's words, made fit to keep: short, on one line, and without the token, which a proxy may echo.

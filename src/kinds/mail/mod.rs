@@ -14,6 +14,7 @@ use lettre::message::header::HeaderName;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use super::explain;
 use address::Addresses;
 pub use address::Senders;
 pub use attachment::Attachment;
@@ -137,12 +138,6 @@ fn short_field<'a, T: Deserialize<'a>, U>(
         Some(raw) if raw.get().len() > FIELD_BYTES_MAX => Err(format!("`{name}`: longer than {FIELD_BYTES_MAX} bytes")),
         _ => field(name, raw, check),
     }
-}
-
-/// Without the position, which is in Postgres's rewriting of the message.
-fn explain(error: serde_json::Error) -> String {
-    let text = error.to_string();
-    excerpt(text.rsplit_once(" at line ").map_or(&text, |(cause, _)| cause))
 }
 
 fn headers(mut headers: BTreeMap<String, String>) -> Result<BTreeMap<String, String>, String> {

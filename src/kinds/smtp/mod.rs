@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use async_trait::async_trait;
 
-use super::mail::{Mail, Senders, excerpt, mime};
+use super::mail::{Mail, Senders, mime};
 use super::net::Net;
 use super::pool::Pool;
 use super::{Family, Kind, Message, Parcel, Prepared, Ready, Rendered, Sender};
@@ -80,20 +80,21 @@ impl Smtp {
         // Boxed, so that the usual way through does not carry room for a TLS handshake.
         let mut connection = Box::pin(self.server.connect()).await.map_err(Outcome::Broken)?;
         connection.offer.admits(parcel).map_err(Outcome::Refused)?;
-        let is_usual = parcel.from.eq_ignore_ascii_case(self.senders.usual().email.as_ref());
-        connection.mail(parcel).await.map_err(|error| self.outcome(Step::Mail { is_usual }, &error))?;
+        let step = Step::Mail { is_usual: self.is_from_usual(parcel) };
+        connection.mail(parcel).await.map_err(|error| self.outcome(step, &error))?;
         Ok(connection)
     }
 
     /// Goes through `RCPT` and `DATA`. A recipient's own answer stands whatever happens next.
     async fn address<'a>(&'a self, mut connection: Connection, parcel: &'a Parcel) -> Prepared<'a> {
         let (everyone, mut declined) = (parcel.recipients.len(), Vec::new());
+        let rcpt = Step::Rcpt { is_usual: self.is_from_usual(parcel) };
         let stopped = 'dialogue: {
             for (place, address) in parcel.recipients.iter().enumerate() {
                 match connection.rcpt(address).await {
                     Ok(()) => {}
-                    Err(error) if error.is_answer() => declined.push((place, self.outcome(Step::Rcpt, &error))),
-                    Err(error) => break 'dialogue self.outcome(Step::Rcpt, &error),
+                    Err(error) if error.is_answer() => declined.push((place, self.outcome(rcpt, &error))),
+                    Err(error) => break 'dialogue self.outcome(rcpt, &error),
                 }
             }
             if declined.len() == everyone {
@@ -119,8 +120,12 @@ impl Smtp {
         Prepared::Partly { declined, ready: None }
     }
 
+    fn is_from_usual(&self, parcel: &Parcel) -> bool {
+        parcel.from.eq_ignore_ascii_case(self.senders.usual().email.as_ref())
+    }
+
     fn outcome(&self, step: Step, failure: &Failure) -> Outcome {
-        reply::meaning(step, failure)(self.server.quote(format!("{failure} (at {})", step.name())))
+        reply::meaning(step, failure)(format!("{} (at {})", self.server.quote(failure.to_string()), step.name()))
     }
 }
 
@@ -139,7 +144,7 @@ impl Ready for Body<'_> {
         match answer {
             Ok(text) => {
                 self.smtp.pool.put(self.connection);
-                Outcome::Sent(Receipt::from_iter([("reply", excerpt(&self.smtp.server.quote(text)))]))
+                Outcome::Sent(Receipt::from_iter([("reply", self.smtp.server.quote(text))]))
             }
             // With blocks left over, the final dot cannot have been written.
             Err(error) if error.is_negative() || blocks.len() > 0 => self.smtp.outcome(Step::Body, &error),

@@ -6,7 +6,6 @@ use std::fmt;
 use lettre::transport::smtp;
 
 use crate::effect::Outcome;
-use crate::kinds::mail::excerpt;
 
 /// Enhanced codes and words with which Gmail and Microsoft 365 report the sender's quota as a permanent error.
 const QUOTA_CODES: &[&str] = &["5.4.5", "5.1.90", "5.7.232", "5.7.233"];
@@ -28,7 +27,9 @@ pub enum Step {
     Mail {
         is_usual: bool,
     },
-    Rcpt,
+    Rcpt {
+        is_usual: bool,
+    },
     Data,
     Body,
 }
@@ -43,9 +44,12 @@ pub fn meaning(step: Step, failure: &Failure) -> fn(String) -> Outcome {
         // It asks for a login or for TLS.
         (_, 530) => Outcome::Broken,
         // Too many recipients, as RFC 821 put it: the rest go in the next attempt.
-        (Step::Rcpt, 552) if enhanced == "5.5.3" || text.to_lowercase().contains("too many") => Outcome::Retry,
+        (Step::Rcpt { .. }, 552) if enhanced == "5.5.3" || text.to_lowercase().contains("too many") => Outcome::Retry,
         // One message's size or choice of sender must not hold up the others.
         (Step::Mail { is_usual: true }, code) if code != 552 => Outcome::Broken,
+        // Postfix keeps these until the first recipient.
+        (Step::Rcpt { .. }, _) if text.contains("Client host rejected") => Outcome::Broken,
+        (Step::Rcpt { is_usual: true }, _) if text.contains("Sender address rejected") => Outcome::Broken,
         _ => Outcome::Refused,
     }
 }
@@ -54,7 +58,7 @@ impl Step {
     pub fn name(self) -> &'static str {
         match self {
             Self::Mail { .. } => "MAIL FROM",
-            Self::Rcpt => "RCPT TO",
+            Self::Rcpt { .. } => "RCPT TO",
             Self::Data => "DATA",
             Self::Body => "the mail's content",
         }
@@ -85,11 +89,11 @@ impl Failure {
 
 impl From<smtp::Error> for Failure {
     fn from(error: smtp::Error) -> Self {
-        let cause = excerpt(&error.source().map(ToString::to_string).unwrap_or_default());
+        let cause = error.source().map(ToString::to_string).unwrap_or_default();
         match error.status() {
             Some(code) => Self::Negative { code: code.into(), text: cause },
             None if cause == "incomplete response" => Self::Lost("the server closed the connection".into()),
-            None => Self::Lost(excerpt(&error.to_string())),
+            None => Self::Lost(error.to_string()),
         }
     }
 }
@@ -114,6 +118,7 @@ mod tests {
     #[test]
     fn a_reply_is_read_for_what_it_means() {
         let (usual, chosen) = (Step::Mail { is_usual: true }, Step::Mail { is_usual: false });
+        let rcpt = Step::Rcpt { is_usual: true };
         let [retry, refused, broken]: [fn(String) -> Outcome; 3] = [Outcome::Retry, Outcome::Refused, Outcome::Broken];
         for (step, code, text, expected) in [
             (usual, 451, "4.3.0 later", retry),
@@ -121,10 +126,13 @@ mod tests {
             (usual, 552, "5.3.4 too big", refused),
             (chosen, 550, "5.7.1 sender denied", refused),
             (chosen, 530, "5.7.0 log in first", broken),
-            (Step::Rcpt, 550, "5.1.1 no such user", refused),
-            (Step::Rcpt, 552, "5.2.2 mailbox over quota", refused),
-            (Step::Rcpt, 552, "Too many recipients", retry),
-            (Step::Rcpt, 452, "4.5.3 too many recipients", retry),
+            (rcpt, 550, "5.1.1 no such user", refused),
+            (rcpt, 552, "5.2.2 mailbox over quota", refused),
+            (rcpt, 552, "Too many recipients", retry),
+            (rcpt, 452, "4.5.3 too many recipients", retry),
+            (rcpt, 554, "5.7.1 <unknown[192.0.2.1]>: Client host rejected: Access denied", broken),
+            (rcpt, 553, "5.7.1 <a@acme.example>: Sender address rejected: not owned by user", broken),
+            (Step::Rcpt { is_usual: false }, 553, "5.7.1 <b@acme.example>: Sender address rejected", refused),
             (Step::Data, 550, "5.4.5 Daily user sending limit exceeded", broken),
             (Step::Body, 454, "Throttling failure: Daily message quota exceeded", retry),
             (Step::Body, 554, "5.2.0 STOREDRV.Submission.Exception:SubmissionQuotaExceededException", broken),
@@ -141,7 +149,7 @@ mod tests {
 
         #[test]
         fn no_wording_makes_a_temporary_reply_final(code in 400..500u16, text in r"(5\.4\.5 |too many|\PC){0,9}") {
-            for step in [Step::Mail { is_usual: true }, Step::Rcpt, Step::Data, Step::Body] {
+            for step in [Step::Mail { is_usual: true }, Step::Rcpt { is_usual: true }, Step::Data, Step::Body] {
                 let outcome = meaning(step, &Failure::Negative { code, text: text.clone() });
                 prop_assert_eq!(outcome(String::new()), Outcome::Retry(String::new()));
             }
@@ -149,7 +157,7 @@ mod tests {
 
         #[test]
         fn only_codes_are_kept_of_any_reply_to_a_login(code in 400..600u16, text in r"(5\.7\.8| |\PC|\r\n){0,200}") {
-            let kept = Failure::Negative { code, text: excerpt(&text) }.without_text().to_string();
+            let kept = Failure::Negative { code, text }.without_text().to_string();
             prop_assert!(kept.bytes().all(|byte| b"0123456789.+ ".contains(&byte)), "{}", kept);
         }
     }

@@ -14,6 +14,7 @@ use super::connection::{Connection, Offer};
 use super::reply::Failure;
 use super::wire::{Cork, Wire};
 use crate::config::Settings;
+use crate::kinds::mail::excerpt;
 use crate::kinds::net::{self, Net, Tls};
 
 const MECHANISMS: &[Mechanism] = &[Mechanism::Plain, Mechanism::Login];
@@ -65,15 +66,17 @@ impl Server {
 
     /// Opens a new connection, or says why it cannot.
     pub async fn connect(&self) -> Result<Connection, String> {
-        self.dial().await.map_err(|error| format!("cannot connect to {}:{}: {error:#}", self.host, self.port))
+        self.dial().await.map_err(|error| {
+            format!("cannot connect to {}:{}: {}", self.host, self.port, self.quote(format!("{error:#}")))
+        })
     }
 
-    /// The server's words without the password. They may name the user, which at some relays is the same token.
+    /// The start of the server's words, without the password. They may name the user, which at some relays is the same token.
     pub fn quote(&self, words: String) -> String {
         match self.login.as_ref().map(|login| login.password.expose_secret()) {
             // A short one may be part of any word, where hiding it would give it away.
-            Some(password) if password.len() >= 8 => words.replace(password, "[password]"),
-            _ => words,
+            Some(password) if password.len() >= 8 => excerpt(&words.replace(password, "[password]")),
+            _ => excerpt(&words),
         }
     }
 

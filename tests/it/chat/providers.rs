@@ -131,6 +131,18 @@ async fn matrix_trusts_transaction_ids_only_with_a_device() {
 }
 
 #[tokio::test]
+async fn the_send_that_finds_a_telegram_token_revoked_may_have_arrived() {
+    let mock = Mock::<Telegram>::start().await;
+    let revoked = telegram::error(401, "Unauthorized", json!({}));
+    mock.script(vec![Fault::None, Fault::AcceptAndAnswer(revoked.clone()), Fault::Answer(revoked)]);
+    let sender = open(&mock.destination("out")).unwrap();
+    let parcel = parcel(&*sender, &Telegram::message("Hi"));
+    assert!(matches!(send(&*sender, &parcel).await, Outcome::Sent(_)));
+    assert!(matches!(send(&*sender, &parcel).await, Outcome::Unknown(_)));
+    assert!(matches!(send(&*sender, &parcel).await, Outcome::Broken(_)));
+}
+
+#[tokio::test]
 #[ignore = "slow: scripts/test --slow"]
 async fn telegrams_late_429_or_401_is_no_refusal() {
     async fn test(reply: Reply) {

@@ -1,18 +1,7 @@
-//! The two bodies of a Matrix message.
+//! The HTML body of a Matrix message.
 
 use super::escape;
 use crate::kinds::chat::{Mark, Piece, Step};
-
-/// For clients that show no HTML.
-pub fn plain(piece: &Piece) -> String {
-    let mut out = String::new();
-    piece.walk(|step, _| match step {
-        Step::Text(text) => out.push_str(text),
-        Step::Close(Mark::Link(address), words) if **address != *words => out.extend([" (", address, ")"]),
-        _ => {}
-    });
-    out
-}
 
 pub fn html(piece: &Piece) -> String {
     let mut out = String::new();
