@@ -20,38 +20,40 @@ return pg_has_role(sendonce.caller(), current_user, 'member');
 create function sendonce.rights(out bound_to text[], out system boolean, out recover boolean)
 language plpgsql stable parallel safe as $$
 declare
-    granted boolean;
+    r sendonce.roles;
 begin
-    select count(*) > 0, array_agg(distinct r.tenant) filter (where r.tenant is not null), bool_or(r.system), bool_or(r.recover)
-    into granted, bound_to, system, recover
-    from sendonce.roles r where pg_has_role(sendonce.caller(), to_regrole(quote_ident(r.name)), 'member');
-
-    -- SET ROLE does not shed the login's binding.
-    if bound_to is null and sendonce.caller() <> session_user and not pg_has_role(session_user, current_user, 'member') then
-        select array_agg(distinct r.tenant) into bound_to from sendonce.roles r
-        where r.tenant is not null and pg_has_role(session_user, to_regrole(quote_ident(r.name)), 'member');
-    end if;
-    if not granted then
+    -- A loop, because each `enqueue` comes here and aggregates take twice as long to set up.
+    for r in select * from sendonce.roles where pg_has_role(sendonce.caller(), to_regrole(quote_ident(name)), 'member') loop
+        if r.tenant is not null then
+            bound_to := array_remove(bound_to, r.tenant) || r.tenant;
+        end if;
+        system := system is true or r.system;
+        recover := recover is true or r.recover;
+    end loop;
+    if not found then
         bound_to := '{}';
+    -- SET ROLE does not shed the login's binding.
+    elsif bound_to is null and sendonce.caller() <> session_user then
+        select array_agg(distinct b.tenant) into bound_to from sendonce.roles b
+        where b.tenant is not null and pg_has_role(session_user, to_regrole(quote_ident(b.name)), 'member')
+          and not pg_has_role(session_user, current_user, 'member');
     end if;
-    system := bound_to is null and system;
-    recover := bound_to is null and recover;
+    if bound_to is not null then
+        system := false;
+        recover := false;
+    end if;
+end $$;
+
+create function sendonce.bound_tenant(wanted text) returns text language plpgsql stable parallel safe as $$
+declare
+    bound_to text[] := (sendonce.rights()).bound_to;
+begin
+    return case when bound_to is null or wanted = any (bound_to) then wanted when cardinality(bound_to) = 1 then bound_to[1] end;
 end $$;
 
 -- The tenant that the caller gets on asking for `wanted`. Any role can set any setting, so a setting only chooses.
-create function sendonce.permitted_tenant(wanted text) returns text language plpgsql stable parallel safe as $$
-declare
-    bound_to text[];
-begin
-    if sendonce.caller_owns() then
-        return wanted;
-    end if;
-    bound_to := (sendonce.rights()).bound_to;
-    return case
-        when bound_to is null or wanted = any (bound_to) then wanted
-        when cardinality(bound_to) = 1 then bound_to[1]
-    end;
-end $$;
+create function sendonce.permitted_tenant(wanted text) returns text language sql stable parallel safe
+return case when sendonce.caller_owns() then wanted else sendonce.bound_tenant(wanted) end;
 
 create function sendonce.current_tenant() returns text
 language plpgsql stable parallel safe security definer set search_path = pg_catalog, pg_temp as $$
@@ -64,14 +66,14 @@ create function sendonce.required_tenant(named text default null) returns text l
 declare
     tenant text := sendonce.permitted_tenant(coalesce(nullif(current_setting('sendonce.tenant', true), ''), named));
 begin
-    if tenant is null then
+    if tenant = coalesce(named, tenant) then
+        return tenant;
+    elsif tenant is null then
         raise invalid_parameter_value using message = 'sendonce: no tenant is set',
             hint = 'Call sendonce.set_tenant(...) in this transaction, as a role that `sendonce grant` knows.';
-    elsif tenant <> named then
-        raise insufficient_privilege using
-            message = format('sendonce: tenant "%s" is not the current tenant, "%s"', left(named, 255), tenant);
     end if;
-    return tenant;
+    raise insufficient_privilege using
+        message = format('sendonce: tenant "%s" is not the current tenant, "%s"', left(named, 255), tenant);
 end $$;
 
 create function sendonce.is_system() returns boolean

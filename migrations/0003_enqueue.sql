@@ -11,16 +11,13 @@ begin
         6, pg_catalog.get_byte(hash, 6) & 15 | 128), 8, pg_catalog.get_byte(hash, 8) & 63 | 128), 'hex');
 end $$;
 
-create function sendonce.hash(first text, second text) returns text language sql stable
-return encode(sha256(convert_to(first, 'UTF8') || '\x00'::bytea || convert_to(second, 'UTF8')), 'hex');
-
--- Tells a replay from a different message, also after the first is erased.
+-- Tells a replay from a different message, also after the first is erased. JSON from `jsonb` has no line break.
 create function sendonce.digest(destination text, message text) returns uuid language sql stable
-return left(sendonce.hash(destination, message), 32)::uuid;
+return encode(substr(sha256(convert_to(concat(destination, E'\n', message), 'UTF8')), 1, 16), 'hex')::uuid;
 
 -- Cryptographic, so that no tenant can name a lane that collides with another's.
 create function sendonce.short_hash(first text, second text) returns bigint language sql stable
-return ('x' || left(sendonce.hash(first, second), 16))::bit(64)::bigint;
+return ('x' || encode(sha256(convert_to(first, 'UTF8') || '\x00'::bytea || convert_to(second, 'UTF8')), 'hex'))::bit(64)::bigint;
 
 create function sendonce.addressees(message jsonb) returns setof text language sql immutable as $$
     select one #>> '{}' from jsonb_path_query(jsonb_build_array(message -> 'to', message -> 'cc', message -> 'bcc'), 'lax $[*][*]') one
@@ -42,6 +39,17 @@ return x'73656e646f6e6301'::bigint;
 create function sendonce.wake() returns boolean language sql
 return pg_try_advisory_xact_lock_shared(sendonce.sleep_lock()) or pg_notify('sendonce', '') is not null;
 
+-- What a row's `txid` becomes as it enters the queue: this transaction's, with the relay woken, unless the row must wait.
+create function sendonce.ready(due_at timestamptz) returns bigint language sql
+return case when due_at is null and sendonce.wake() then sendonce.txid() end;
+
+create function sendonce.refuse(problem text) returns void language plpgsql as $$
+begin
+    if problem is not null then
+        raise invalid_parameter_value using message = 'sendonce: ' || problem;
+    end if;
+end $$;
+
 create function sendonce.check_id(name text, id text) returns text language sql immutable
 return case when id is null or octet_length(id) not between 1 and 255 then name || ' takes 1 to 255 bytes' end;
 
@@ -50,13 +58,13 @@ return case when id is null or octet_length(id) not between 1 and 255 then name 
 create function sendonce.span(given interval, most interval) returns interval language sql immutable
 return case when extract(epoch from given) between 0 and extract(epoch from most) then make_interval(secs => extract(epoch from given)) end;
 
--- The tenant's own destination of that name, else the shared one.
-create function sendonce.destinations_for(tenant text, name text) returns setof sendonce.destinations language sql stable as $$
-    select * from sendonce.destinations d where d.name = $2 and d.tenant = $1 and not d.removed
+-- What a name may mean to a tenant: first its own destination, then the shared one. The first row counts.
+create function sendonce.destinations_for(tenant text, name text) returns table (id int, family text, rate_per_recipient float8)
+language sql stable as $$
+    select id, family, rate_per_recipient from sendonce.destinations where name = $2 and tenant = $1 and not removed
     union all
-    select * from sendonce.destinations d
-    where d.name = $2 and d.tenant is null and not d.removed and coalesce($1 = any (d.tenants), true)
-    limit 1
+    select id, family, rate_per_recipient from sendonce.destinations
+    where name = $2 and tenant is null and not removed and coalesce($1 = any (tenants), true)
 $$;
 
 -- Answers a second enqueue of a key, or gives nulls if there was no first.
@@ -86,7 +94,7 @@ begin
     end if;
 end $$;
 
--- Postgres prepares each expression anew in each transaction that reaches it, and that is most of what a call costs.
+-- Postgres prepares each expression anew in each transaction that reaches it, and that is half of what a call costs.
 -- So whatever a plain call does not need stands behind an `if`.
 create function sendonce.enqueue(
     turn text, slot text, destination text, message jsonb,
@@ -98,73 +106,73 @@ create function sendonce.enqueue(
 #variable_conflict use_variable
 declare
     body text := message;
-    size int := octet_length(body);
-    digest uuid := sendonce.digest(destination, body);
     id bigint;
-    target record;
+    destination_id int;
+    family text;
+    rate_per_recipient float8;
     due_at timestamptz;
     report_id int;
     lane_hash bigint;
     place bigint;
     recipients bigint[];
     problem text;
-    woken boolean;
 begin
     tenant := sendonce.required_tenant(tenant);
     key := sendonce.ledger_key(tenant, turn, slot);
-    if key is null or '' in (tenant, turn, slot) or greatest(octet_length(tenant), octet_length(turn), octet_length(slot)) > 255 then
-        raise invalid_parameter_value using message = 'sendonce: '
-            || coalesce(sendonce.check_id('tenant', tenant), sendonce.check_id('turn', turn), sendonce.check_id('slot', slot));
-    end if;
+    select nextval('sendonce.ids'), * into id, destination_id, family, rate_per_recipient
+    from sendonce.destinations_for(tenant, destination);
 
-    select d.id, d.family, d.rate_per_recipient into target from sendonce.destinations_for(tenant, destination) d;
-    if not found then
-        problem := format('unknown destination "%s"', left(destination, 255));
-    elsif size is null or size > 25 * 1024 * 1024 then
-        problem := coalesce('message is ' || size || ' bytes; the limit is 25 MiB', 'message is null');
-    elsif needs_approval or priority <> 'normal' or num_nonnulls(lane, send_at, expires_at, keep_for, report_to, traceparent) > 0 then
+    if (found and '' <> all (array[tenant, turn, slot]) and octet_length(tenant || turn || slot) <= 255
+        and octet_length(body) <= 25 * 1024 * 1024) is not true then
+        perform sendonce.refuse(coalesce(sendonce.check_id('tenant', tenant), sendonce.check_id('turn', turn), sendonce.check_id('slot', slot)));
+        problem := case
+            when id is null then format('unknown destination "%s"', left(destination, 255))
+            when body is null then 'message is null'
+            when octet_length(body) > 25 * 1024 * 1024 then format('message is %s bytes; the limit is 25 MiB', octet_length(body))
+        end;
+    end if;
+    if needs_approval or priority <> 'normal' or num_nonnulls(send_at, expires_at, keep_for, report_to, traceparent) > 0 then
         due_at := case when needs_approval then 'infinity' when send_at > clock_timestamp() then send_at end;
         if report_to is not null then
-            select d.id into report_id from sendonce.destinations_for(tenant, report_to) d where d.family = 'webhook';
+            select d.id into report_id from (select * from sendonce.destinations_for(tenant, report_to) limit 1) d where d.family = 'webhook';
         end if;
-        problem := case
-            when octet_length(lane) not between 1 and 255 then 'lane takes 1 to 255 bytes'
+        problem := coalesce(problem, case
             when priority not in ('normal', 'bulk') then 'priority is either normal or bulk'
             when report_to is not null and report_id is null then format('report_to "%s" is no webhook destination', left(report_to, 255))
             when keep_for is not null and sendonce.span(keep_for, '1000 years') is null then 'keep_for is negative or over 1000 years'
             when send_at not between '0001-01-01Z' and '9999-12-31Z' then 'send_at is out of range'
             when expires_at not between '0001-01-01Z' and '9999-12-31Z' then 'expires_at is out of range'
             when octet_length(traceparent) > 255 then 'traceparent is over 255 bytes'
-        end;
+        end);
         keep_for := sendonce.span(keep_for, '1000 years');
     end if;
-    if target.family = 'mail' and (message ?| '{cc,bcc}' or jsonb_typeof(message -> 'to') = 'array') then
-        if (select count(distinct one) from sendonce.addressees(message) one) > 100 then
-            problem := coalesce(problem, 'a mail takes at most 100 recipients');
+    if family <> 'webhook' or lane is not null or rate_per_recipient is not null then
+        if family = 'mail' and (message ?| '{cc,bcc}' or jsonb_typeof(message -> 'to') = 'array') then
+            if (select count(distinct one) from sendonce.addressees(message) one) > 100 then
+                problem := coalesce(problem, 'a mail takes at most 100 recipients');
+            end if;
         end if;
-    end if;
-
-    if problem is null then
-        id := nextval('sendonce.ids');
-        if lane is not null or target.family = 'chat' then
+        if lane is not null or family = 'chat' then
+            problem := coalesce(problem, case when octet_length(lane) not between 1 and 255 then 'lane takes 1 to 255 bytes' end);
             lane := coalesce(lane, destination || ':' || left(message ->> 'to', 255));
             lane_hash := sendonce.short_hash(tenant, lane);
             place := case when due_at is null and lane is not null then id end;
         end if;
-        if target.rate_per_recipient is not null then
-            recipients := sendonce.recipients(message, target.family);
+        if rate_per_recipient is not null and problem is null then
+            recipients := sendonce.recipients(message, family);
         end if;
+    end if;
 
+    if problem is null then
         insert into sendonce.ledger (id, key, digest, destination_id, bulk, tenant, turn, slot, destination, message,
                                      lane, send_at, expires_at, keep_for, report_to, traceparent)
-        values (id, key, digest, target.id, (priority = 'bulk') is true, tenant, turn, slot, destination, body,
-                lane, send_at, expires_at, keep_for, report_id, traceparent)
+        values (id, key, sendonce.digest(destination, body), destination_id, (priority = 'bulk') is true, tenant, turn, slot,
+                destination, body, lane, send_at, expires_at, keep_for, report_id, traceparent)
         on conflict on constraint one_effect_a_key do nothing;
         if found then
             insert into sendonce.queue (id, key, destination, size, bulk, tenant, txid, due_at, deadline, keep_for, lane, place, recipients)
-            values (id, key, target.id, size, (priority = 'bulk') is true, tenant, case when due_at is null then sendonce.txid() end,
+            values (id, key, destination_id, octet_length(body), (priority = 'bulk') is true, tenant, sendonce.ready(due_at),
                     due_at, expires_at, keep_for, lane_hash, place, recipients);
-            woken := due_at is null and sendonce.wake();
             outcome := 'created';
             state := sendonce.unfinished_state(null, due_at);
             return;
@@ -172,8 +180,8 @@ begin
     end if;
 
     -- A replay is no error, whatever has become of its destination since.
-    select r.outcome, r.state into outcome, state from sendonce.replay(key, digest) r;
+    select r.outcome, r.state into outcome, state from sendonce.replay(key, sendonce.digest(destination, body)) r;
     if outcome is null then
-        raise invalid_parameter_value using message = 'sendonce: ' || problem;
+        perform sendonce.refuse(problem);
     end if;
 end $$;

@@ -87,6 +87,17 @@ impl Broker {
         Ok(Publisher { name: name.into(), broker: self.clone(), connection, outbox, pump })
     }
 
+    /// Fails unless the broker takes a message. Only a connection that has published is told of an alarm.
+    pub async fn check(&self, name: &str) -> Result<()> {
+        let (connection, channel) = self.connect(name).await?;
+        channel.confirm_select(Default::default()).await?;
+        // No queue has this name, so the broker drops it.
+        let probe = channel.basic_publish("".into(), "".into(), Default::default(), b"{}", Default::default());
+        let confirm = tokio::time::timeout(Duration::from_secs(3), async { probe.await?.await }).await;
+        ensure!(!connection.status().blocked(), "RabbitMQ is blocked by a memory or disk alarm");
+        Ok(confirm.context("RabbitMQ did not confirm a message")?.map(drop)?)
+    }
+
     /// Hands every hint to `take`, until the connection fails. While `take` waits, no more are delivered.
     pub async fn consume<Taken: Future<Output = ()>>(
         &self,
@@ -175,14 +186,9 @@ struct Letters {
 }
 
 impl Publisher {
-    pub fn publish(&self, kind: &str, hints: &[Hint], again: bool) {
-        // One key a message when traffic is light. Under a backlog, still enough messages to spread over the workers.
-        let chunks = hints.chunks(hints.len().div_ceil(8).clamp(1, 256));
-        self.post(
-            kind,
-            chunks.map(|effects| Body { relay: self.name.clone(), published_at: Utc::now(), effects }),
-            again,
-        );
+    pub fn publish<'a>(&self, kind: &str, messages: impl Iterator<Item = &'a [Hint]>, again: bool) {
+        let body = |effects| Body { relay: self.name.clone(), published_at: Utc::now(), effects };
+        self.post(kind, messages.map(body), again);
     }
 
     pub fn publish_dead<T: Serialize>(&self, endings: impl Iterator<Item = T>) {

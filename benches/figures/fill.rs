@@ -45,9 +45,9 @@ impl Fill {
              ), entry as (
                  insert into sendonce.ledger (id, key, digest, destination_id, bulk, tenant, turn, slot, destination,
                                               message, lane, send_at)
-                 select p.id, key, key, d.id, false, p.tenant, 'turn-' || p.id, 'reply', d.name, message, lane, due_at
+                 select p.id, key, key, d.id, false, p.tenant, 'turn-' || p.id, 'reply', {destination}, message, lane, due_at
                  from plan p, lateral (select md5(p.id::text)::uuid as key offset 0) k,
-                      sendonce.destinations_for(p.tenant, {destination}) d
+                      lateral (select id from sendonce.destinations_for(p.tenant, {destination}) limit 1) d
                  returning *
              )
              insert into sendonce.queue (id, key, destination, size, bulk, tenant, txid, due_at, lane, place, recipients)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 use sqlx::{PgConnection, PgExecutor, PgPool};
@@ -15,17 +15,25 @@ use crate::config::Registration;
 /// One that was removed comes back under its old id, so that the effects which failed with it can be retried.
 pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> Result<()> {
     let Registration { name, kind, family, policy, recovers } = destination;
+    // Messages and their stored pieces are in one kind's form. Only mail is the same for all.
+    let retire = sqlx::query(
+        "update sendonce.destinations d set removed = true, revision = revision + 1
+         where name = $1 and tenant is null and not removed and kind <> $2 and (family, $3) <> ('mail', 'mail')
+           and not exists (select from sendonce.queue where destination = d.id)",
+    );
+    retire.bind(name).bind(kind).bind(family).execute(&mut *db).await.map_err(Failure)?;
     let revive = sqlx::query(
         "update sendonce.destinations set removed = false, revision = revision + 1 where removed and id = (
              select id from sendonce.destinations where name = $1 and tenant is null and (not removed or kind = $2)
              order by removed, id desc limit 1)",
     );
     revive.bind(name).bind(kind).execute(&mut *db).await.map_err(Failure)?;
-    sqlx::query(
-        "insert into sendonce.destinations (name, kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers)
+    let registered = sqlx::query(
+        "insert into sendonce.destinations as d (name, kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers)
          values ($1, $2, $3, $4, $5, $6, $7, $8, $9)
          on conflict (name, tenant) where not removed do update
-         set (kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers) = ($2, $3, $4, $5, $6, $7, $8, $9)",
+         set (kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers) = ($2, $3, $4, $5, $6, $7, $8, $9)
+         where d.kind = $2 or (d.family, $3) = ('mail', 'mail')",
     )
     .bind(name)
     .bind(kind)
@@ -39,6 +47,10 @@ pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> 
     .execute(db)
     .await
     .map_err(Failure)?;
+    ensure!(
+        registered.rows_affected() == 1,
+        "destination `{name}` has a backlog for another kind: send or cancel that first, or use another name"
+    );
     Ok(())
 }
 

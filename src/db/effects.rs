@@ -1,7 +1,7 @@
 //! Finding effects and acting on them, for the command, the API and the console alike.
 
 use chrono::{DateTime, Utc};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use sqlx::postgres::PgRow;
@@ -86,7 +86,7 @@ pub struct Attempt {
 }
 
 /// What every effect found has in common.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Filter {
     pub state: Option<State>,
     pub tenant: Option<String>,
@@ -145,6 +145,12 @@ async fn find<T: for<'r> FromRow<'r, PgRow> + Send + Unpin>(
     query.bind(since).bind(until).bind(before).bind(most).persistent(false).fetch_all(db).await.map_err(Failure)
 }
 
+/// The current tenant's effect of that key, without its message.
+pub async fn row(db: &mut PgConnection, key: Uuid) -> Result<Option<Row>, Failure> {
+    let filter = Filter { key: Some(key), ..Filter::default() };
+    Ok(list(db, Scope::Tenant, &filter, None, 1).await?.effects.pop())
+}
+
 pub async fn get(db: &mut PgConnection, scope: Scope, key: Uuid) -> Result<Option<Effect>, Failure> {
     let query = format!("select {COLUMNS}, message from {} where key = $1", scope.view("effects"));
     sqlx::query_as(AssertSqlSafe(query)).bind(key).persistent(false).fetch_optional(db).await.map_err(Failure)
@@ -160,8 +166,7 @@ pub async fn attempts(db: &mut PgConnection, scope: Scope, key: Uuid) -> Result<
 }
 
 /// What a person may do to an effect. The last three resolve a doubt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, sqlx::Type)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, sqlx::Type)]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Action {
     Cancel,
@@ -185,7 +190,7 @@ impl Action {
 }
 
 /// What became of one key.
-#[derive(Clone, Debug, Serialize, FromRow)]
+#[derive(Clone, Debug, FromRow)]
 pub struct Acted {
     pub key: Uuid,
     pub done: bool,

@@ -43,6 +43,11 @@ impl Link {
     }
 }
 
+/// One field of each row, to be bound as an array.
+pub(super) fn column<'a, R, T>(rows: &'a [R], field: impl Fn(&'a R) -> T) -> Vec<T> {
+    rows.iter().map(field).collect()
+}
+
 /// Reads a row's columns in order. For rows that come once for each effect: by name, reading costs as much as the query.
 pub(super) struct Columns<'r>(&'r PgRow, std::ops::RangeFrom<usize>);
 

@@ -31,9 +31,10 @@ pub async fn enqueue_all(pool: &PgPool, effects: &[Effect]) -> client::Result<Ve
     client::enqueue_all_with(pool, effects, &format!(" where (select {} is not null)", settings())).await
 }
 
-/// An app may hold a lock for as long as it likes, and requests that waited for it would use up the pool.
+/// Requests would use up the pool if they waited for a lock that an app holds, or ran on after their client was answered.
 fn settings() -> String {
-    format!("set_config('lock_timeout', '500ms', true) || {}", durable(Reach::Transaction))
+    let limits = "set_config('lock_timeout', '500ms', true) || set_config('statement_timeout', '30s', true)";
+    format!("{limits} || {}", durable(Reach::Transaction))
 }
 
 fn durable(reach: Reach) -> String {

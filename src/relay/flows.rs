@@ -1,6 +1,7 @@
 //! One destination's backlog: whose turn it is, and how far each flow has been read.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
@@ -11,6 +12,9 @@ const BULK_TURN: u32 = 16;
 const PAGE: std::ops::RangeInclusive<usize> = 8..=4096;
 /// How many flows at the front of a ring are read at once.
 const PAGES_AT_ONCE: std::ops::RangeInclusive<usize> = 16..=1024;
+/// Putting an effect off is a write. While much is being sent, a flow that has had this many put off takes a rest.
+const FLOOD: u32 = 64;
+const REST: Duration = Duration::from_millis(32);
 
 /// The flows that have, or may have, something ready. The backlog itself stays in Postgres.
 #[derive(Default)]
@@ -19,6 +23,8 @@ pub struct Flows {
     /// The order of turns: `normal`, then `bulk`.
     rings: [VecDeque<FlowId>; 2],
     turn: u32,
+    /// Those that have left their ring, and until when.
+    resting: VecDeque<(Instant, FlowId)>,
 }
 
 #[derive(Default)]
@@ -33,11 +39,18 @@ pub struct Flow {
     pub barren: u32,
     /// Lanes so long that reading passes over them in the database.
     pub skip: Vec<i64>,
+    /// Effects put off since it last rested.
+    put_off: u32,
 }
 
 impl Flows {
     pub fn is_empty(&self) -> bool {
         self.flows.is_empty()
+    }
+
+    /// When a flow next wants a turn.
+    pub fn turn_at(&self, now: Instant) -> Option<Instant> {
+        if self.flows.len() > self.resting.len() { Some(now) } else { self.resting.front().map(|(until, _)| *until) }
     }
 
     /// The flow, which joins at the back if it is new.
@@ -80,8 +93,11 @@ impl Flows {
         }
     }
 
-    /// Gives turns until `room` entries have gone or nothing is ready. `go` says whether an entry went.
-    pub fn serve(&mut self, mut room: usize, mut go: impl FnMut(&FlowId, Entry) -> bool) {
+    /// Gives turns until `room` entries have gone or nothing is ready. `go` says whether one went or was put off.
+    pub fn serve(&mut self, mut room: usize, is_busy: bool, now: Instant, mut go: impl FnMut(&FlowId, Entry) -> bool) {
+        while let Some((_, id)) = self.resting.pop_front_if(|(until, _)| *until <= now) {
+            self.rings[usize::from(id.bulk)].push_back(id);
+        }
         // These were read for their turn, and gave nothing. They have more to read, and go to the back.
         let mut barren = Vec::new();
         while room > 0 {
@@ -95,6 +111,8 @@ impl Flows {
                 if go(&id, entry) {
                     (flow.barren, room) = (0, room - 1);
                     self.turn = self.turn.wrapping_add(1);
+                } else {
+                    flow.put_off += u32::from(is_busy);
                 }
             } else if flow.cursor.is_some() && flow.barren == 0 {
                 // Nobody may take its turn while it is read.
@@ -106,6 +124,10 @@ impl Flows {
             }
             if flow.ready.is_empty() && flow.cursor.is_none() {
                 self.flows.remove(&id);
+            } else if flow.put_off == FLOOD {
+                flow.put_off = 0;
+                // One after another, so that many floods cost no more than one.
+                self.resting.push_back((self.resting.back().map_or(now, |(until, _)| *until) + REST, id));
             } else {
                 ring.push_back(id);
             }

@@ -125,7 +125,7 @@ impl Lead {
         if !look.ids.is_empty() {
             let seen = feed.sight(&look.ids, &look.suspects).await?;
             for (kind, hints) in scheduler.looked(&look, &seen, Instant::now()) {
-                publisher.publish(&kind, &hints, true);
+                publisher.publish(&kind, hints.messages(), true);
             }
         }
         let (pages, skip) = scheduler.pages(Instant::now());
@@ -141,7 +141,7 @@ impl Lead {
 
         let release = scheduler.release(Instant::now());
         for (kind, hints) in release.publish {
-            publisher.publish(&kind, &hints, false);
+            publisher.publish(&kind, hints.messages(), false);
         }
         if !release.defer.is_empty() {
             feed.defer(&release.defer).await?;

@@ -17,6 +17,8 @@ const MOST_SKIPPED: usize = 1024;
 const AUDIT_EVERY: Duration = Duration::from_millis(400);
 /// Where much waits it is looked at less often, which keeps the cost under one percent.
 const AUDIT_PAUSE_PER_ROW: Duration = Duration::from_micros(200);
+/// Effects a second, at which the database has better things to do than put off a flood.
+const BUSY: f64 = 1000.0;
 
 #[derive(Default)]
 pub struct Scheduler {
@@ -54,7 +56,22 @@ pub struct Look {
 }
 
 /// Hints by the kind whose queue they go to.
-pub type ByKind = FxHashMap<String, Vec<Hint>>;
+pub type ByKind = FxHashMap<String, Hints>;
+
+#[derive(Default)]
+pub struct Hints {
+    pub hints: Vec<Hint>,
+    /// How many their destinations have out.
+    out: usize,
+}
+
+impl Hints {
+    /// One key a message when traffic is light. Under a backlog a message costs the broker more than dozens of sends
+    /// cost a worker, so they are as large as lets what is out spread over the workers.
+    pub fn messages(&self) -> impl Iterator<Item = &[Hint]> {
+        self.hints.chunks(self.out.div_ceil(8).clamp(1, 256))
+    }
+}
 
 #[derive(Default)]
 pub struct Release {
@@ -121,12 +138,13 @@ impl Scheduler {
         for id in &look.destinations {
             let Some(outlet) = self.outlets.get_mut(id) else { continue };
             let overdue = overdue.entry(outlet.window.limits.kind.clone()).or_default();
-            for left in outlet.window.observe(|id| seen.get(&id).copied(), now, overdue) {
+            for left in outlet.window.observe(|id| seen.get(&id).copied(), now, &mut overdue.hints) {
                 match left {
                     Left::Back(flight) => outlet.give_back(flight),
                     Left::Moved(Flight { entry, .. }) => self.held.forget(entry.hint, entry.lane),
                 }
             }
+            overdue.out += outlet.window.out();
         }
         overdue
     }
@@ -188,16 +206,21 @@ impl Scheduler {
     /// Fills each destination's window.
     pub fn release(&mut self, now: Instant) -> Release {
         let mut release = Release::default();
+        let is_busy = self.active().map(|(_, outlet)| outlet.window.pace(now)).sum::<f64>() >= BUSY;
         self.active.retain(|id| {
             let Some(Outlet { flows, window }) = self.outlets.get_mut(id) else { return false };
             let room = window.room(now);
             if room > 0 && !flows.is_empty() {
                 let publish = release.publish.entry(window.limits.kind.clone()).or_default();
-                flows.serve(room, |flow, entry| {
+                flows.serve(room, is_busy, now, |flow, entry| {
                     let hint = entry.hint;
                     let admitted = window.admit(flow, entry, now);
-                    admitted.map(|hint| publish.push(hint)).map_err(|wait| release.defer.push((hint, wait))).is_ok()
+                    admitted
+                        .map(|hint| publish.hints.push(hint))
+                        .map_err(|wait| release.defer.push((hint, wait)))
+                        .is_ok()
                 });
+                publish.out += window.out();
             }
             !flows.is_empty() || !window.is_empty()
         });
@@ -208,7 +231,7 @@ impl Scheduler {
     pub fn wake_at(&self, now: Instant) -> Option<Instant> {
         let times = self.active().flat_map(|(_, outlet)| {
             let opens_at = if outlet.window.room(now) > 0 { Some(now) } else { outlet.window.opens_at(now) };
-            [outlet.look_at(), opens_at.filter(|_| !outlet.flows.is_empty())]
+            [outlet.look_at(), opens_at.zip(outlet.flows.turn_at(now)).map(|(opens, turn)| opens.max(turn))]
         });
         times.flatten().min()
     }

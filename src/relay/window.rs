@@ -8,7 +8,7 @@ use crate::effect::Hint;
 
 /// Workers get this much work ahead, so this is what a backlog costs another tenant's message.
 const AHEAD: Duration = Duration::from_millis(250);
-const MOST_AHEAD: f64 = 2048.0;
+const MOST_AHEAD: f64 = 4096.0;
 const LOOK: std::ops::RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_millis(100);
 /// A hint that stays unclaimed for this long may be on a row that an app has locked.
 const SUSPECT: Duration = Duration::from_millis(500);
@@ -75,6 +75,16 @@ impl Window {
         self.flights.is_empty()
     }
 
+    /// How many are published or claimed.
+    pub fn out(&self) -> usize {
+        self.flights.len() - self.aside
+    }
+
+    /// Effects that end a second, lately.
+    pub fn pace(&self, now: Instant) -> f64 {
+        self.drained_at(now) / AHEAD.as_secs_f64()
+    }
+
     /// Takes new limits. If they close the destination, workers drop their hints, so those are given back.
     ///
     /// Under a rate they stay and keep their tokens instead: a worker that is away or busy may yet claim them.
@@ -107,7 +117,7 @@ impl Window {
         let slots = self.claimed.max(self.limits.concurrency as usize);
         let size = if self.limits.down { 1 } else { slots + 1 + self.drained_at(now).min(MOST_AHEAD) as usize };
         let tokens = self.bucket.as_ref().map_or(usize::MAX, |bucket| bucket.available(now));
-        size.saturating_sub(self.flights.len() - self.aside).min(tokens)
+        size.saturating_sub(self.out()).min(tokens)
     }
 
     /// Takes an entry in, and gives its hint, or else how long its recipients' rate puts it off.
@@ -141,13 +151,13 @@ impl Window {
     pub fn look_at(&self, backlog: bool) -> Option<Instant> {
         let (oldest, newest) = (self.flights.first()?, self.flights.last()?);
         let waited_on = backlog || newest.entry.lane.is_some() || self.has_rate();
-        let stay = AHEAD.mul_f64((self.flights.len() - self.aside).max(1) as f64 / self.drained.max(0.1));
+        let stay = AHEAD.mul_f64(self.out().max(1) as f64 / self.drained.max(0.1));
         let interval = match waited_on {
             true => (stay / 4).min(self.looked_at.saturating_duration_since(oldest.since) / 2),
             false => *LOOK.end(),
         };
         // A look costs about a microsecond a row, which should stay a small share of the time.
-        let cost = Duration::from_micros(4) * self.flights.len() as u32;
+        let cost = Duration::from_micros(12) * self.flights.len() as u32;
         Some(self.looked_at + interval.clamp(*LOOK.start(), *LOOK.end()).max(cost))
     }
 

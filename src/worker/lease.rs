@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use rustc_hash::FxHashSet;
 use tokio::sync::watch;
 
 use crate::batch::Batches;
@@ -40,7 +39,7 @@ pub async fn keep(
             };
 
             // A claim that errored may have committed, so ask until the answer is known.
-            let mut this = Try { worker: worker.id, fence, token: random_id(), repeated: false };
+            let mut this = Try { worker: worker.id, fence, token: random_id() };
             let held = loop {
                 this.fence += 1;
                 match delivery::claim(&mut link, &this, &requests).await {
@@ -51,18 +50,14 @@ pub async fn keep(
                         reconnect.after(&error).await;
                     }
                 }
-                this.repeated = true;
             };
             fence = this.fence;
             health::WORKER_DATABASE.set(Standing::Ok);
             reachable.send_replace(true);
 
             let Some(held) = held else { break };
-            let mut held: FxHashSet<_> = held.into_iter().collect();
-            for (request, reply) in requests.iter().zip(replies) {
-                if held.remove(&(request.hint.id, request.hint.version)) {
-                    reply.send(this.token).ok();
-                }
+            for (reply, _) in replies.into_iter().zip(held).filter(|(_, held)| *held) {
+                reply.send(this.token).ok();
             }
         }
         tracing::warn!("this worker was taken for dead and its claims were taken over; it starts a new lease");

@@ -133,9 +133,9 @@ impl Shop {
         let plain = effect.plain;
         let report = Box::pin(self.attempt(outlet, hint, effect, read_at, trip)).await?;
         // A failure keeps its slot until it is recorded, since it may close the destination to the next in line.
-        let _slot = (!report::went_well(&report)).then_some(slot);
+        let _slot = (!report.went_well()).then_some(slot);
         let name = outlet.destination.as_ref().map_or("", |destination| &destination.name);
-        if Box::pin(report::record(&self.store, name, report, plain)).await {
+        if report::record(&self.store, name, report, plain).await {
             outlet.close();
         }
         Some(())

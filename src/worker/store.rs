@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashSet;
 use sqlx::postgres::PgConnectOptions;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -11,7 +10,7 @@ use tokio::task::JoinSet;
 use super::lease;
 use crate::batch::{self, Batches, Caller};
 use crate::db::Link;
-use crate::db::delivery::{self, ClaimRequest, FirstTry, Loaded, Recorded, Report};
+use crate::db::delivery::{self, ClaimRequest, Loaded, Recorded, Report};
 use crate::effect::Hint;
 use crate::reconnect::Reconnect;
 
@@ -20,13 +19,19 @@ pub const LARGE: i32 = 64 << 10;
 /// Short enough to notice a dead connection and renew the lease over a new one.
 const TIMEOUT: Duration = Duration::from_secs(4);
 const LARGE_TIMEOUT: Duration = Duration::from_secs(60);
+/// Rows in one statement.
+const MOST: usize = 1024;
+/// A statement costs Postgres as much as dozens of rows do, and no send waits for this one. So after this many rows
+/// there is a breather, in which more pile up.
+const CROWD: usize = 64;
+const BREATHER: Duration = Duration::from_millis(3);
 const RECORD_AGAIN: Duration = Duration::from_millis(100);
 
 pub struct Store {
     small: Caller<Hint, Loaded>,
     large: Caller<Hint, Loaded>,
     claims: Caller<ClaimRequest, i64>,
-    first_tries: Caller<FirstTry, ()>,
+    first_tries: Caller<Arc<Report>, ()>,
     reports: Caller<Arc<Report>, Recorded>,
     reachable: watch::Receiver<bool>,
 }
@@ -37,7 +42,7 @@ impl Store {
         let link = |timeout| Link::new(database, timeout);
         let (reached, reachable) = watch::channel(false);
         Self {
-            small: start(loops, |batches| load(link(TIMEOUT), batches, 256)),
+            small: start(loops, |batches| load(link(TIMEOUT), batches, MOST)),
             large: start(loops, |batches| load(link(LARGE_TIMEOUT), batches, 4)),
             claims: start(loops, |batches| lease::keep(link(TIMEOUT), name.into(), batches, reached)),
             first_tries: start(loops, |batches| record_sent(link(TIMEOUT), batches)),
@@ -61,7 +66,7 @@ impl Store {
     }
 
     /// Whether that was recorded. If not, [`Self::record`] does it.
-    pub async fn record_sent(&self, sent: FirstTry) -> bool {
+    pub async fn record_sent(&self, sent: Arc<Report>) -> bool {
         self.first_tries.ask(sent).await.is_some()
     }
 
@@ -91,8 +96,8 @@ async fn load(mut link: Link, mut batches: Batches<Hint, Loaded>, most: usize) {
         match delivery::load(&mut link, &hints).await {
             Ok(rows) => {
                 let mut replies: Vec<_> = replies.into_iter().map(Some).collect();
-                for row in rows {
-                    replies[row.nth as usize - 1].take().and_then(|reply| reply.send(row).ok());
+                for (nth, row) in rows {
+                    replies[nth].take().and_then(|reply| reply.send(row).ok());
                 }
             }
             Err(error) => reconnect.after(&error).await,
@@ -100,17 +105,19 @@ async fn load(mut link: Link, mut batches: Batches<Hint, Loaded>, most: usize) {
     }
 }
 
-async fn record_sent(mut link: Link, mut batches: Batches<FirstTry, ()>) {
+async fn record_sent(mut link: Link, mut batches: Batches<Arc<Report>, ()>) {
     let mut reconnect = Reconnect::default();
-    while let Some((sent, replies)) = batches.next(1024).await {
+    while let Some((sent, replies)) = batches.next(MOST).await {
         match delivery::record_sent(&mut link, &sent).await {
             Ok(ended) => {
-                let ended: FxHashSet<_> = ended.into_iter().collect();
-                for (_, reply) in sent.iter().zip(replies).filter(|(sent, _)| ended.contains(&sent.id)) {
+                for (reply, _) in replies.into_iter().zip(ended).filter(|(_, ended)| *ended) {
                     reply.send(()).ok();
                 }
             }
             Err(error) => reconnect.after(&error).await,
+        }
+        if (CROWD..MOST).contains(&sent.len()) {
+            tokio::time::sleep(BREATHER).await;
         }
     }
 }

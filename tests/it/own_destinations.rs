@@ -143,12 +143,14 @@ async fn a_removed_destinations_backlog_fails_and_never_falls_back() {
     let in_flight = rig.enqueue(effect("crm", json!({}))).await;
     own.until_requests(1).await;
     let waiting = rig.enqueue(effect("crm", json!({})).with("needs_approval", true)).await;
+    let later = rig.enqueue(effect("crm", json!({})).with("send_at", "2999-01-01T00:00:00Z")).await;
     let mut app = rig.session("app").await;
     let uncommitted = app.sql(&format!("begin; select key from {}", effect("crm", json!({})))).await;
-    assert_eq!(api.delete(CRM).await.ok()["ended"], 1);
+    assert_eq!(api.delete(CRM).await.ok()["ended"], 2);
+    assert_eq!(rig.effect(&waiting).await["state"], "cancelled");
     own.release();
     app.sql("commit").await;
-    for key in [&in_flight, &waiting, &uncommitted] {
+    for key in [&in_flight, &later, &uncommitted] {
         assert_eq!(rig.until_state(key, "failed").await["error"], "the destination \"crm\" was removed");
     }
     assert_eq!((own.requests().len(), shared.requests().len()), (1, 0));
@@ -157,6 +159,32 @@ async fn a_removed_destinations_backlog_fails_and_never_falls_back() {
     api.post(&format!("/v1/effects/{uncommitted}/retry"), json!({})).await.ok();
     rig.until_state(&uncommitted, "sent").await;
     assert_eq!(own.count(&uncommitted), 1);
+    api.post(&format!("/v1/effects/{later}/retry"), json!({})).await.ok();
+    assert!(rig.effect(&later).await["next_attempt_at"].as_str().unwrap().starts_with("2999"));
+}
+
+#[tokio::test]
+async fn without_a_tenant_a_name_means_the_shared_destination() {
+    let hook = Receiver::start().await;
+    let rig = Rig::new(&format!("{LOOPBACK}{}", hook.destination("crm", "0s"))).await;
+    let shared = rig.enqueue(effect("crm", json!({}))).await;
+    let server = Served::start(keyed(&rig, "serve")).await;
+    server.client(&rig, MANAGER).await.put(CRM, webhook(&hook.url)).await.ok();
+    let own = rig.enqueue(effect("crm", json!({}))).await;
+    rig.run("cancel --destination crm --yes").await.ok();
+    assert_eq!(rig.effect(&shared).await["state"], "cancelled");
+    assert_eq!(rig.effect(&own).await["state"], "pending");
+}
+
+#[tokio::test]
+async fn a_shared_destination_changes_its_kind_only_without_a_backlog() {
+    let rig = Rig::new(&Receiver::start().await.destination("crm", "0s")).await;
+    let key = rig.enqueue(effect("crm", json!({}))).await;
+    rig.configure("[destinations.crm]\nkind = 'telegram'\ntoken = '1:a'\nurl = 'http://127.0.0.1:1'");
+    rig.run("migrate").await.fails_with("a backlog for another kind");
+    rig.run(&format!("cancel {key}")).await.ok();
+    rig.run("migrate").await.ok();
+    assert_eq!(rig.sql("select kind, removed from sendonce.destinations order by id").await, "webhook|t\ntelegram|f");
 }
 
 #[tokio::test]

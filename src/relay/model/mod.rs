@@ -222,7 +222,7 @@ impl World {
             scheduler
                 .looked(&look, &seen, epoch + self.now)
                 .into_values()
-                .flatten()
+                .flat_map(|kind| kind.hints)
                 .for_each(|hint| self.publish(hint));
         }
         let (pages, skip) = scheduler.pages(epoch + self.now);
@@ -234,7 +234,7 @@ impl World {
         self.peak = self.peak.max(scheduler.remembered());
 
         let release = scheduler.release(epoch + self.now);
-        release.publish.into_values().flatten().for_each(|hint| self.publish(hint));
+        release.publish.into_values().flat_map(|kind| kind.hints).for_each(|hint| self.publish(hint));
         for (hint, wait) in release.defer {
             if self.queue.free(hint.id, hint.version).is_some() {
                 self.put_off(hint.id, wait);

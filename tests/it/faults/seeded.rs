@@ -84,7 +84,7 @@ async fn with_the_claim_taken_out_the_checker_reports_duplicates() {
     let arguments = rig.sql("select pg_get_function_arguments('sendonce.claim'::regproc)").await;
     rig.sql(&format!(
         "create or replace function sendonce.claim({arguments}) language plpgsql as $$
-         begin alive := true; held := ids; held_versions := versions; end $$"
+         begin alive := true; end $$"
     ))
     .await;
 

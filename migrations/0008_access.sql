@@ -19,8 +19,8 @@ create function sendonce.destinations_of(tenant text) returns setof sendonce.des
     select d.*
     from (select name from sendonce.destinations where tenant = $1 and not removed
           union select name from sendonce.destinations where tenant is null and not removed) n,
-         sendonce.destinations_for($1, n.name) d
-    where $1 is not null
+         lateral (select id from sendonce.destinations_for($1, n.name) limit 1) f, sendonce.destinations d
+    where $1 is not null and d.id = f.id
 $$;
 
 -- Whether the calling role may act for a token's tenant. A bound role serves no other tenant, and no operator.
@@ -50,6 +50,14 @@ create function sendonce.is_operator(hash bytea) returns boolean language sql st
 $$;
 
 -- Destinations ------------------------------------------------------------------------------------------------------
+
+-- The relay follows destinations as it follows the queue.
+create function sendonce.destination_changed() returns trigger language plpgsql as $$
+begin
+    new.txid := sendonce.ready(null);
+    return new;
+end $$;
+create trigger changed before update on sendonce.destinations for each row execute function sendonce.destination_changed();
 
 -- All of a tenant's settings are encrypted, since a URL can be a secret too. The key never reaches the database.
 create table sendonce.sealed_settings (
@@ -125,7 +133,8 @@ begin
         for q in
             select * from sendonce.queue where destination = gone.id and claim is null limit 5000 - coalesce(ended, 0) for update skip locked
         loop
-            perform sendonce.settle(sendonce.abandon(q, sendonce.was_removed(gone)));
+            -- What nobody approved must not become something that `retry` would send.
+            perform sendonce.settle(sendonce.abandon(q, sendonce.was_removed(gone)), case when q.due_at = 'infinity' then 'cancelled' end);
             ended := coalesce(ended, 0) + 1;
         end loop;
     end loop;

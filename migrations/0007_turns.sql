@@ -26,6 +26,7 @@ create table sendonce.runs (
 );
 create index runs_running on sendonce.runs (started_at) where state = 'running';
 create index runs_running_by_tenant on sendonce.runs (tenant, started_at) where state = 'running';
+create index runs_set_aside on sendonce.runs (tenant, turn) where state = 'set_aside';
 create index runs_kept on sendonce.runs (finished_at) where state = 'finished' and input is not null;
 
 create table sendonce.leases (
@@ -55,13 +56,6 @@ call sendonce.create_views('turns', $$
     select r.tenant, r.turn, r.state, r.input, r.attempt, r.error, r.started_at, l.ends_at as lease_ends_at, r.finished_at
     from sendonce.runs r left join sendonce.leases l on l.tenant = r.tenant and l.turn = r.turn and r.state = 'running'
 $$);
-
-create function sendonce.refuse(problem text) returns void language plpgsql as $$
-begin
-    if problem is not null then
-        raise invalid_parameter_value using message = 'sendonce: ' || problem;
-    end if;
-end $$;
 
 create function sendonce.check_size(name text, value jsonb) returns text language sql immutable
 return case when octet_length(value::text) > 1024 * 1024 then name || ' is over the limit of 1 MiB' end;
@@ -292,9 +286,8 @@ create function sendonce.erase_turns(tenant text) returns bigint language sql as
 $$;
 
 -- Sets every running turn aside, and gives their number. After a restore, any of them may have finished in the lost time.
-create function sendonce.set_turns_aside(reason text default 'the database was restored while it ran') returns bigint
-language sql as $$
+create function sendonce.set_turns_aside() returns bigint language sql as $$
     select from sendonce.leases l join sendonce.runs r using (tenant, turn) where r.state = 'running' for update of l;
     select count(*) from (select tenant, turn from sendonce.runs where state = 'running' for update) r,
-        sendonce.set_aside(r.tenant, r.turn, reason)
+        sendonce.set_aside(r.tenant, r.turn, 'the database was restored while it ran')
 $$;

@@ -314,6 +314,9 @@ begin
         case when only_tenant is not null then 'tenant = $1' end,
         case when in_state is not null then is_in_state end,
         case when to_destination is not null then 'l.destination = $3' end,
+        -- As with `pause`, a name without a tenant means the shared destination, and not tenants' own of that name.
+        (select 'l.destination_id in (select d.id from sendonce.destinations d where d.name = $3 and d.tenant is null)'
+         from sendonce.destinations d where only_tenant is null and d.name = to_destination and d.tenant is null limit 1),
         case when of_turn is not null then 'l.turn = $4' end,
         case when since is not null then 'l.created_at >= $6' end,
         case when until is not null then 'l.created_at < $7' end
@@ -327,71 +330,4 @@ create function sendonce.find(
 ) returns table (tenant text, id bigint) language sql stable rows 100 security definer set search_path = pg_catalog, pg_temp as $$
     select * from sendonce.find_for(sendonce.current_tenant(), $2, $3, $4, $5, $6, $7, $8, $9)
     where sendonce.current_tenant() = coalesce($1, sendonce.current_tenant())
-$$;
-
--- Erasing and restoring ----------------------------------------------------------------------------------------------
-
--- Goes through a tenant's next thousand effects. Of those that are over, it also erases what retention leaves.
-create function sendonce.erase_tenant(tenant text, after bigint, out last bigint, out erased bigint, out in_doubt bigint, out unfinished bigint)
-language plpgsql set enable_seqscan = off set jit = off as $$
-#variable_conflict use_variable
-declare
-    batch bigint[] := array(select l.id from sendonce.ledger l where l.tenant = tenant and l.id > after order by l.id limit 1000);
-    ended bigint[] := array(select o.id from sendonce.outcomes o where o.id = any (batch) and o.state <> 'in_doubt' for update);
-begin
-    perform sendonce.erase(array(select o.id from sendonce.outcomes o where o.id = any (ended) and not o.erased));
-    update sendonce.outcomes o set error = null where o.id = any (ended) and o.error is not null;
-    update sendonce.ledger l set lane = null where l.tenant = tenant and l.id = any (ended) and l.lane is not null;
-    update sendonce.events e set detail = null
-    where e.key = any (array(select l.key from sendonce.ledger l where l.tenant = tenant and l.id = any (ended))) and e.detail is not null;
-
-    last := batch[cardinality(batch)];
-    erased := cardinality(ended);
-    in_doubt := (select count(*) from sendonce.outcomes o where o.id = any (batch) and o.state || '' = 'in_doubt');
-    unfinished := cardinality(batch) - erased - in_doubt;
-end $$;
-
--- Puts locked rows in doubt: any part that had not ended may have been sent since the backup. Gives how many that made.
--- If nothing was lost, only what a claim covers is unknown.
-create function sendonce.doubt(ids bigint[], nothing_lost boolean) returns bigint
-language plpgsql set enable_seqscan = off set jit = off as $$
-declare
-    q sendonce.queue;
-    maybe_partly boolean;
-    doubted bigint := 0;
-begin
-    for q in select * from sendonce.queue where id = any (ids) loop
-        if nothing_lost then
-            doubted := doubted + (sendonce.conclude_unanswered(q) = 'in_doubt')::int;
-            continue;
-        end if;
-        q := sendonce.apply(q, q.attempt, '[]', false);
-        -- A text's first piece and each try of a mail go under the effect's own key, so finding that shows only a beginning.
-        select case d.family
-            when 'chat' then jsonb_array_length(sendonce.parts_of(q)) = 1
-            when 'mail' then cardinality(sendonce.recipients(l.message::jsonb, d.family)) > 1
-        end into maybe_partly
-        from sendonce.ledger l, sendonce.destinations d where l.tenant = q.tenant and l.id = q.id and d.id = q.destination;
-
-        q.error := 'the database was restored, and this may have been sent since the backup';
-        q.parts := sendonce.change_parts(sendonce.parts_of(q), '{pending,checking}', jsonb_build_object(
-            'state', 'unknown', 'unknown_since', now(), 'error', q.error, 'maybe_partly', nullif(maybe_partly, false)));
-        insert into sendonce.events (key, tenant, event, detail, actor) values (q.key, q.tenant, 'restored', q.error, sendonce.caller());
-        doubted := doubted + (sendonce.settle(q) = 'in_doubt')::int;
-    end loop;
-    return doubted;
-end $$;
-
--- Forgets what belonged to the old cluster and its processes.
-create function sendonce.start_afresh() returns void language sql as $$
-    delete from sendonce.processes;
-    update sendonce.queue set txid = sendonce.txid(), version = version + 1 where txid <> sendonce.txid();
-    -- Hints, and a worker that outlived a failover, may know revisions and destinations from the lost time.
-    update sendonce.destinations set txid = sendonce.txid(), revision = revision + 1000000;
-    select setval(ids, nextval(ids) + 1000000) from pg_get_serial_sequence('sendonce.destinations', 'id') ids;
-    -- The broker may still hold hints with ids from the lost time, which must not come to mean other effects.
-    select setval('sendonce.ids', nextval('sendonce.ids') + 10000000000);
-    delete from sendonce.census;
-    update sendonce.bookkeeping set tallied_at = '-infinity', horizon = null;
-    select sendonce.tally();
 $$;

@@ -1,124 +1,22 @@
 //! The active relay's view of the queue. Its session holds the lead, the sleep lock and the `LISTEN`.
 
-use std::sync::Arc;
+mod rows;
+mod snapshot;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde::Serialize;
 use sqlx::FromRow;
 use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions, PgRow};
-use uuid::Uuid;
 
-use super::delivery::column;
-use super::link::{self, Columns, Statement};
+use super::link::{self, Statement, column};
 use super::{Failure, LEASE};
-use crate::effect::{Hint, State};
+use crate::effect::Hint;
+use rows::Paged;
+pub use rows::{Cursor, Ending, Entry, FlowId, Head, Limits, News, Page, Sighting};
+use snapshot::Snapshot;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-
-/// One tenant's ready effects of one sort at one destination, in the order in which they became ready.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, FromRow)]
-pub struct FlowId {
-    pub destination: i32,
-    #[sqlx(try_from = "String")]
-    pub tenant: Arc<str>,
-    pub bulk: bool,
-    pub again: bool,
-}
-
-/// A place in a flow: a transaction's id, then an effect's.
-pub type Cursor = (i64, i64);
-
-/// A ready effect.
-#[derive(Clone, Debug)]
-pub struct Entry {
-    pub hint: Hint,
-    pub txid: i64,
-    pub lane: Option<i64>,
-    pub recipients: Option<Vec<i64>>,
-}
-
-impl Entry {
-    fn read(row: &mut Columns) -> sqlx::Result<Self> {
-        let (key, id, version, destination, size) = (row.next()?, row.next()?, row.next()?, row.next()?, row.next()?);
-        let hint = Hint { key, id, version, destination, size, revision: 0 };
-        Ok(Self { hint, txid: row.next()?, lane: row.next()?, recipients: row.next()? })
-    }
-}
-
-/// A request for the next entries of a flow.
-#[derive(Clone, Debug)]
-pub struct Page {
-    pub flow: FlowId,
-    pub after: Cursor,
-    pub limit: usize,
-}
-
-/// The effect whose turn it is in a lane.
-pub struct Head {
-    pub flow: FlowId,
-    pub entry: Entry,
-}
-
-impl FromRow<'_, PgRow> for Head {
-    fn from_row(row: &PgRow) -> sqlx::Result<Self> {
-        let mut row = Columns::of(row);
-        let entry = Entry::read(&mut row)?;
-        let (destination, tenant) = (entry.hint.destination, row.next::<&str>()?.into());
-        Ok(Self { flow: FlowId { destination, tenant, bulk: row.next()?, again: row.next()? }, entry })
-    }
-}
-
-/// An entry, with its page's place among the pages, from 1.
-struct Paged(i64, Entry);
-
-impl FromRow<'_, PgRow> for Paged {
-    fn from_row(row: &PgRow) -> sqlx::Result<Self> {
-        let mut row = Columns::of(row);
-        Ok(Self(row.next()?, Entry::read(&mut row)?))
-    }
-}
-
-/// What a destination allows at present.
-#[derive(Clone, Debug, Default, FromRow)]
-pub struct Limits {
-    pub id: i32,
-    pub kind: String,
-    pub revision: i32,
-    pub concurrency: i32,
-    pub rate: Option<f64>,
-    pub rate_per_recipient: Option<f64>,
-    pub paused: bool,
-    pub down: bool,
-    /// Seconds until the provider's wait is over, or the next probe may go.
-    pub wait: f64,
-}
-
-/// An effect that is still in the queue.
-#[derive(Clone, Copy, Debug)]
-pub struct Sighting {
-    pub id: i64,
-    pub version: i32,
-    pub claimed: bool,
-    /// By an app's open transaction, most likely. Only suspects are tested.
-    pub locked: bool,
-}
-
-#[derive(Debug, Serialize, FromRow)]
-pub struct Ending {
-    pub key: Uuid,
-    pub state: State,
-    #[serde(skip)]
-    pub lane: Option<i64>,
-}
-
-/// What has committed since the last look.
-#[derive(Default)]
-pub struct News {
-    /// Each flow that gained effects, with the earliest transaction that brought one.
-    pub flows: Vec<(FlowId, i64)>,
-    pub destinations: Vec<Limits>,
-}
 
 /// What to do with the sleep lock while looking for news.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -126,13 +24,6 @@ pub enum SleepLock {
     Leave,
     Try,
     Release,
-}
-
-/// The transactions that a look could not see: those from `xmax` on, and those `running`.
-#[derive(Default)]
-struct Snapshot {
-    xmax: i64,
-    running: Vec<i64>,
 }
 
 pub struct Feed {
@@ -315,37 +206,5 @@ impl Feed {
 
     async fn rows<T: for<'r> FromRow<'r, PgRow>>(&mut self, statement: Statement<'_>) -> Result<Vec<T>> {
         link::rows(&mut self.session, TIMEOUT, statement).await
-    }
-}
-
-impl Snapshot {
-    /// Reads `xmin:xmax:running,running`.
-    fn parse(text: &str) -> Result<Self> {
-        let mut numbers = text.split([':', ',']).filter(|number| !number.is_empty()).skip(1).map(str::parse);
-        Ok(Self { xmax: numbers.next().context("an empty snapshot")??, running: numbers.collect::<Result<_, _>>()? })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn a_snapshot_is_read_as_postgres_writes_it(xmax in 0..i64::MAX, running in prop::collection::vec(0..i64::MAX, 0..9)) {
-            let list = running.iter().map(i64::to_string).collect::<Vec<_>>().join(",");
-            let snapshot = Snapshot::parse(&format!("3:{xmax}:{list}")).unwrap();
-            prop_assert_eq!((snapshot.xmax, snapshot.running), (xmax, running));
-        }
-
-        #[test]
-        fn a_snapshot_with_a_stray_word_is_refused(before in "[0-9:,]{0,25}", stray in r"\pL", after in r"\PC{0,9}") {
-            let text = format!("3:{before}{stray}{after}");
-            prop_assert!(Snapshot::parse(&text).is_err());
-        }
     }
 }

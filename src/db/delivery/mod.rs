@@ -1,0 +1,168 @@
+//! The worker's statements: load, claim, record. Each takes whatever has piled up since the last.
+
+mod report;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use chrono::{DateTime, Utc};
+use rustc_hash::FxHashSet;
+use sqlx::FromRow;
+use sqlx::postgres::PgRow;
+use sqlx::types::Json;
+
+use super::link::{Columns, Link, column};
+use crate::effect::{Hint, Part};
+pub use report::{Attempt, PartResult, Report};
+
+/// An effect that was still waiting, at the hint's version, when it was read.
+pub struct Loaded {
+    place: i32,
+    pub message: String,
+    pub pieces: Option<Vec<String>>,
+    pub parts: Option<Json<Vec<Part>>>,
+    pub created_at: DateTime<Utc>,
+    /// If it was put off, until when.
+    pub send_at: Option<DateTime<Utc>>,
+    pub traceparent: Option<String>,
+    /// The database's clock, which dedupe windows are measured on.
+    pub now: DateTime<Utc>,
+    /// Whether [`record_sent`] can end it: it has not been tried, and nobody wants a report.
+    pub plain: bool,
+}
+
+impl FromRow<'_, PgRow> for Loaded {
+    fn from_row(row: &PgRow) -> sqlx::Result<Self> {
+        let mut row = Columns::of(row);
+        Ok(Self {
+            place: row.next()?,
+            message: row.next()?,
+            pieces: row.next()?,
+            parts: row.next()?,
+            created_at: row.next()?,
+            send_at: row.next()?,
+            traceparent: row.next()?,
+            now: row.next()?,
+            plain: row.next()?,
+        })
+    }
+}
+
+pub struct ClaimRequest {
+    pub hint: Hint,
+    pub attempt: Option<Arc<Attempt>>,
+}
+
+#[derive(FromRow)]
+pub struct Recorded {
+    /// `None` if somebody had the row locked, so that the report must be made again.
+    pub state: Option<String>,
+    /// Whether the destination now takes no sends.
+    pub closed: bool,
+}
+
+/// One try at a claim. See `sendonce.claim`.
+pub struct Try {
+    pub worker: i64,
+    pub fence: i64,
+    pub token: i64,
+}
+
+/// Gives each effect with its place among the hints.
+pub async fn load(link: &mut Link, hints: &[Hint]) -> Result<Vec<(usize, Loaded)>> {
+    let batch = Batch::new(hints, |hint| *hint);
+    // `offset 0` and `limit 1` hold the planner to one pass over the queue, and one lookup in the ledger for each row.
+    let statement = sqlx::query(
+        "select q.at, l.message, l.pieces, q.parts, l.created_at, l.send_at, l.traceparent, now(),
+                q.attempts = 0 and q.parts is null and l.report_to is null
+         from (select id, version, key, destination, tenant, parts, attempts, width_bucket(id, $1::int8[]) as at
+               from sendonce.queue where id = any ($1) and claim is null offset 0) q,
+         lateral (select message, pieces, created_at, send_at, traceparent, report_to from sendonce.ledger
+                  where tenant = q.tenant and id = q.id and message is not null limit 1) l
+         where q.version = ($2::int4[])[q.at] and q.key = ($3::uuid[])[q.at] and q.destination = ($4::int4[])[q.at]",
+    )
+    .bind(batch.column(|hint| hint.id))
+    .bind(batch.column(|hint| hint.version))
+    .bind(batch.column(|hint| hint.key))
+    .bind(batch.column(|hint| hint.destination));
+    Ok(link.rows::<Loaded>(statement).await?.into_iter().map(|row| (batch.row_at(row.place), row)).collect())
+}
+
+/// Gives whether each request is now held, or `None` if the lease is lost. With no requests, it is the heartbeat.
+pub async fn claim(link: &mut Link, this: &Try, requests: &[ClaimRequest]) -> Result<Option<Vec<bool>>> {
+    let batch = Batch::new(requests, |request| request.hint);
+    let statement = sqlx::query("select * from sendonce.claim($1, $2, $3, $4, $5, $6)")
+        .bind(this.worker)
+        .bind(this.fence)
+        .bind(this.token)
+        .bind(batch.column(|request| request.hint.id))
+        .bind(batch.column(|request| request.hint.version))
+        .bind(batch.sparse(|request| request.attempt.as_deref()));
+    let (alive, missed): (bool, _) = link.row(statement).await?;
+    Ok(alive.then(|| batch.done(missed)))
+}
+
+/// Gives whether it ended each.
+pub async fn record_sent(link: &mut Link, sent: &[Arc<Report>]) -> Result<Vec<bool>> {
+    let batch = Batch::new(sent, |sent| sent.hint);
+    let destinations: FxHashSet<_> = sent.iter().map(|sent| sent.hint.destination).collect();
+    let statement = sqlx::query("select sendonce.record_sent($1, $2, $3, $4, $5)")
+        .bind(batch.column(|sent| sent.hint.id))
+        .bind(batch.column(|sent| sent.token))
+        .bind(batch.sparse(|sent| sent.receipt()))
+        .bind(batch.sparse(|sent| sent.sent_parts()))
+        .bind(Vec::from_iter(destinations));
+    Ok(batch.done(link.row::<(_,)>(statement).await?.0))
+}
+
+/// Answers in the order of the reports.
+pub async fn record(link: &mut Link, reports: &[Arc<Report>]) -> Result<Vec<Recorded>> {
+    // Workers lock destinations in one order, so they do not deadlock.
+    let statement = sqlx::query(
+        "select r.state, r.closed
+         from (select * from unnest($1::int8[], $2::int4[], $3::int8[], $4::jsonb[], $5::jsonb[], $6::int4[], $7::uuid[])
+                   with ordinality a (id, version, token, attempt, results, destination, key, nth)
+               order by destination offset 0) a,
+              sendonce.record(a.id, a.key, a.version, a.token, a.attempt, a.results) r
+         order by a.nth",
+    )
+    .bind(column(reports, |report| report.hint.id))
+    .bind(column(reports, |report| report.hint.version))
+    .bind(column(reports, |report| report.token))
+    .bind(column(reports, |report| report.attempt.as_deref().map(Json)))
+    .bind(column(reports, |report| Json(&report.results)))
+    .bind(column(reports, |report| report.hint.destination))
+    .bind(column(reports, |report| report.hint.key));
+    link.rows(statement).await
+}
+
+/// Rows in the order of their ids, as the batch statements need them. Of two with one id, they see only the last.
+struct Batch<'a, R>(Vec<(usize, &'a R)>);
+
+impl<'a, R> Batch<'a, R> {
+    fn new(rows: &'a [R], hint: impl Fn(&R) -> Hint) -> Self {
+        let mut sorted: Vec<_> = rows.iter().enumerate().collect();
+        sorted.sort_unstable_by_key(|(_, row)| (hint(row).id, hint(row).version));
+        Self(sorted)
+    }
+
+    fn column<T>(&self, field: impl Fn(&'a R) -> T) -> Vec<T> {
+        column(&self.0, |(_, row)| field(row))
+    }
+
+    /// A JSON column. If it is empty throughout it is one null, which costs Postgres nothing for each row.
+    fn sparse<T>(&self, field: impl Fn(&'a R) -> Option<T>) -> Option<Json<Vec<Option<T>>>> {
+        Some(self.column(field)).filter(|column| column.iter().any(Option::is_some)).map(Json)
+    }
+
+    /// Which row stands at a place in the columns. Postgres counts from 1.
+    fn row_at(&self, place: i32) -> usize {
+        self.0[place as usize - 1].0
+    }
+
+    fn done(&self, missed: Option<Vec<i32>>) -> Vec<bool> {
+        let mut done = vec![true; self.0.len()];
+        missed.into_iter().flatten().for_each(|place| done[self.row_at(place)] = false);
+        done
+    }
+}

@@ -1,0 +1,126 @@
+//! An attempt and how it ended, in the form that the database reads.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::effect::{Hint, Outcome, Part, PartState, Receipt, Scope};
+
+/// How an attempt ended. Without a token, it ended before any claim.
+#[derive(Debug)]
+pub struct Report {
+    pub hint: Hint,
+    pub token: Option<i64>,
+    pub attempt: Option<Arc<Attempt>>,
+    pub results: Vec<PartResult>,
+}
+
+impl Report {
+    pub fn went_well(&self) -> bool {
+        self.results.iter().all(|result| result.receipt.is_some())
+    }
+
+    /// Whether a first try has left nothing more to do.
+    pub fn sent_every_part(&self) -> bool {
+        self.token.is_some() && self.went_well() && self.results.len() == self.names().map_or(1, Vec::len)
+    }
+
+    fn names(&self) -> Option<&Vec<String>> {
+        self.attempt.as_ref()?.names.as_ref()
+    }
+
+    pub(super) fn receipt(&self) -> Option<&Receipt> {
+        self.results.first()?.receipt.as_ref()
+    }
+
+    /// The parts of a message that this attempt both split and sent.
+    pub(super) fn sent_parts(&self) -> Option<Vec<Part>> {
+        let sent = Part { state: PartState::Sent, ..Part::default() };
+        let part = |name: &String| Part { name: name.clone(), receipt: self.receipt().cloned(), ..sent.clone() };
+        Some(self.names()?.iter().map(part).collect())
+    }
+}
+
+/// What one attempt covers. It is stored with the claim, for whoever must end the attempt if the worker dies.
+#[derive(Debug, Default, PartialEq, Serialize)]
+pub struct Attempt {
+    /// The parts' names and the pieces, if this attempt splits the message.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub names: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pieces: Option<Vec<String>>,
+    /// `None` is the first part alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parts: Option<Vec<usize>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub identity: Option<i64>,
+    /// Whether this is the one try of `on_doubt = "resend"`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub blind: bool,
+}
+
+/// What became of one part, in the form that `sendonce.record` reads.
+#[derive(Debug, Default, Serialize)]
+pub struct PartResult {
+    pub part: usize,
+    pub outcome: &'static str,
+    pub reason: Option<String>,
+    pub receipt: Option<Receipt>,
+    wait: Option<f64>,
+    everybody: bool,
+    for_good: bool,
+}
+
+impl PartResult {
+    pub fn new(part: usize, outcome: Outcome) -> Self {
+        const LONGEST_WAIT: f64 = 31.0 * 86_400.0;
+        let seconds = |wait: std::time::Duration| Some(wait.as_secs_f64().clamp(0.01, LONGEST_WAIT));
+        let failed =
+            |outcome, reason: String| Self { part, outcome, reason: Some(storable(&reason)), ..Self::default() };
+        match outcome {
+            Outcome::Sent(mut receipt) => {
+                scrub(&mut receipt);
+                // A part's receipt is how a repeated record knows that it is one.
+                let receipt = if receipt.is_null() { serde_json::json!({}) } else { receipt };
+                Self { part, outcome: "sent", receipt: Some(receipt), ..Self::default() }
+            }
+            Outcome::Refused(reason) => failed("refused", reason),
+            Outcome::Retry(reason) => failed("retry", reason),
+            Outcome::RetryAfter { reason, wait } => Self { wait: seconds(wait), ..failed("retry", reason) },
+            Outcome::Broken(reason) => failed("broken", reason),
+            Outcome::Unknown(reason) => failed("unknown", reason),
+            Outcome::InDoubt(reason) => Self { for_good: true, ..failed("unknown", reason) },
+            Outcome::Unsent => Self { part, outcome: "unsent", ..Self::default() },
+            Outcome::Wait { reason, wait, scope } => {
+                Self { wait: seconds(wait), everybody: scope == Scope::Destination, ..failed("wait", reason) }
+            }
+        }
+    }
+
+    /// One outcome for several parts.
+    pub fn each(parts: &[usize], outcome: Outcome) -> impl Iterator<Item = Self> {
+        parts.iter().zip(std::iter::repeat_n(outcome, parts.len())).map(|(part, outcome)| Self::new(*part, outcome))
+    }
+
+    /// Nothing more can be learned about an unknown attempt.
+    pub fn unsettled(part: usize, reason: &str) -> Self {
+        Self { part, outcome: "unsettled", reason: Some(reason.into()), ..Self::default() }
+    }
+}
+
+/// Postgres refuses NUL, and a provider's reply must never be why an outcome cannot be recorded.
+fn storable(text: &str) -> String {
+    text.chars().map(|letter| if letter.is_control() { ' ' } else { letter }).take(1000).collect()
+}
+
+fn scrub(receipt: &mut Receipt) {
+    match receipt {
+        Receipt::String(text) if text.len() > 1000 || text.contains('\0') => *text = storable(text),
+        Receipt::Array(items) => items.iter_mut().for_each(scrub),
+        Receipt::Object(fields) => {
+            fields.retain(|name, _| !name.contains('\0'));
+            fields.values_mut().for_each(scrub);
+        }
+        _ => {}
+    }
+}

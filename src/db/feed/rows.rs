@@ -1,0 +1,115 @@
+//! What the relay asks of the queue, and is told.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use sqlx::FromRow;
+use sqlx::postgres::PgRow;
+use uuid::Uuid;
+
+use crate::db::link::Columns;
+use crate::effect::{Hint, State};
+
+/// One tenant's ready effects of one sort at one destination, in the order in which they became ready.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, FromRow)]
+pub struct FlowId {
+    pub destination: i32,
+    #[sqlx(try_from = "String")]
+    pub tenant: Arc<str>,
+    pub bulk: bool,
+    pub again: bool,
+}
+
+/// A place in a flow: a transaction's id, then an effect's.
+pub type Cursor = (i64, i64);
+
+/// A ready effect.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub hint: Hint,
+    pub txid: i64,
+    pub lane: Option<i64>,
+    pub recipients: Option<Vec<i64>>,
+}
+
+impl Entry {
+    fn read(row: &mut Columns) -> sqlx::Result<Self> {
+        let (key, id, version, destination, size) = (row.next()?, row.next()?, row.next()?, row.next()?, row.next()?);
+        let hint = Hint { key, id, version, destination, size, revision: 0 };
+        Ok(Self { hint, txid: row.next()?, lane: row.next()?, recipients: row.next()? })
+    }
+}
+
+/// A request for the next entries of a flow.
+#[derive(Clone, Debug)]
+pub struct Page {
+    pub flow: FlowId,
+    pub after: Cursor,
+    pub limit: usize,
+}
+
+/// The effect whose turn it is in a lane.
+pub struct Head {
+    pub flow: FlowId,
+    pub entry: Entry,
+}
+
+impl FromRow<'_, PgRow> for Head {
+    fn from_row(row: &PgRow) -> sqlx::Result<Self> {
+        let mut row = Columns::of(row);
+        let entry = Entry::read(&mut row)?;
+        let (destination, tenant) = (entry.hint.destination, row.next::<&str>()?.into());
+        Ok(Self { flow: FlowId { destination, tenant, bulk: row.next()?, again: row.next()? }, entry })
+    }
+}
+
+/// An entry, with its page's place among the pages, from 1.
+pub(super) struct Paged(pub i64, pub Entry);
+
+impl FromRow<'_, PgRow> for Paged {
+    fn from_row(row: &PgRow) -> sqlx::Result<Self> {
+        let mut row = Columns::of(row);
+        Ok(Self(row.next()?, Entry::read(&mut row)?))
+    }
+}
+
+/// What a destination allows at present.
+#[derive(Clone, Debug, Default, FromRow)]
+pub struct Limits {
+    pub id: i32,
+    pub kind: String,
+    pub revision: i32,
+    pub concurrency: i32,
+    pub rate: Option<f64>,
+    pub rate_per_recipient: Option<f64>,
+    pub paused: bool,
+    pub down: bool,
+    /// Seconds until the provider's wait is over, or the next probe may go.
+    pub wait: f64,
+}
+
+/// An effect that is still in the queue.
+#[derive(Clone, Copy, Debug)]
+pub struct Sighting {
+    pub id: i64,
+    pub version: i32,
+    pub claimed: bool,
+    /// By an app's open transaction, most likely. Only suspects are tested.
+    pub locked: bool,
+}
+
+#[derive(Debug, Serialize, FromRow)]
+pub struct Ending {
+    pub key: Uuid,
+    pub state: State,
+    #[serde(skip)]
+    pub lane: Option<i64>,
+}
+
+/// What has committed since the last look.
+#[derive(Default)]
+pub struct News {
+    /// Each flow that gained effects, with the earliest transaction that brought one.
+    pub flows: Vec<(FlowId, i64)>,
+    pub destinations: Vec<Limits>,
+}
