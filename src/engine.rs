@@ -66,8 +66,7 @@ impl Engine {
     /// Installs or upgrades the schema, and brings grants and destinations in line with the configuration.
     pub async fn migrate(&self) -> Result<()> {
         let destinations = self.destinations()?;
-        let restricted = self.config.app_database_url.as_ref().map(|url| db::options(url, "migrate"));
-        let restricted = restricted.transpose().context("SENDONCE_APP_DATABASE_URL")?;
+        let restricted = self.restricted_options("migrate")?;
         let mut db = db::connect(&self.owner_options("migrate")?).await?;
         db::ensure_direct(&self.owner_options("migrate")?).await?;
         db::schema::migrate(&mut db).await?;
@@ -132,6 +131,11 @@ impl Engine {
         db::options(self.config.database_url()?, purpose).context("SENDONCE_DATABASE_URL")
     }
 
+    pub(crate) fn restricted_options(&self, purpose: &str) -> Result<Option<PgConnectOptions>> {
+        let options = self.config.app_database_url.as_ref().map(|url| db::options(url, purpose));
+        options.transpose().context("SENDONCE_APP_DATABASE_URL")
+    }
+
     pub(crate) fn destinations(&self) -> Result<Vec<Destination>> {
         Destination::shared(&self.config, &self.kinds)
     }
@@ -142,10 +146,7 @@ impl Engine {
 
     /// What HTTP requests share. It needs the owner's URL only if there is no restricted one.
     pub(crate) fn http(&self, routes: Routes) -> Result<App> {
-        let database = match &self.config.app_database_url {
-            Some(url) => db::options(url, "serve").context("SENDONCE_APP_DATABASE_URL")?,
-            None => self.owner_options("serve")?,
-        };
+        let database = self.restricted_options("serve")?.map_or_else(|| self.owner_options("serve"), Ok)?;
         Ok(App::new(self.config.clone(), database, self.destinations()?, self.own(), routes))
     }
 

@@ -90,9 +90,10 @@ impl Verdict {
         let (proven, unproven) =
             evidence::weigh(&doubts, &log).with_context(|| format!("cannot read {}", log.display()))?;
         let mut report = act(&mut db, &proven, Action::Sent, targets.by.as_deref()).await?;
+        let is_clear = unproven.iter().all(|(_, reason)| *reason == evidence::ABSENT);
         report.skipped.extend(unproven.into_iter().map(|(key, reason)| Skipped { key, reason: reason.into() }));
         report.print(Action::Sent, targets.json)?;
-        Ok(ExitCode::SUCCESS)
+        Ok(if is_clear { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }
 

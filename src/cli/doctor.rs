@@ -75,8 +75,12 @@ impl Doctor {
             Some(mut db) => examine(engine, &mut db, &mut found).await?,
             None => Vec::new(),
         };
-        let broker = async { engine.broker()?.publisher("sendonce doctor").await.map(drop) };
-        found.check("broker", broker.await, "check SENDONCE_AMQP_URL, amqp.queue_type, and that RabbitMQ is running");
+        let broker = async { engine.broker()?.check("sendonce doctor").await };
+        found.check(
+            "broker",
+            broker.await,
+            "check SENDONCE_AMQP_URL, amqp.queue_type, and that RabbitMQ runs with no alarm",
+        );
         try_destinations(engine, own, &mut found).await;
 
         match self.json {
@@ -117,9 +121,8 @@ async fn examine(engine: &Engine, db: &mut PgConnection, found: &mut Findings) -
         }
     }
 
-    if let Some(url) = &engine.config().app_database_url {
-        let restricted =
-            async { db::roles::ensure_restricted(&mut db::connect(&db::options(url, "doctor")?).await?).await };
+    if let Some(options) = engine.restricted_options("doctor").transpose() {
+        let restricted = async { db::roles::ensure_restricted(&mut db::connect(&options?).await?).await };
         let fix = "give SENDONCE_APP_DATABASE_URL a plain login role of its own, and run `sendonce migrate`";
         found.check("restricted role", restricted.await, fix);
     } else {
@@ -139,7 +142,8 @@ async fn examine(engine: &Engine, db: &mut PgConnection, found: &mut Findings) -
         }
     }
     let configured = &engine.config().destinations;
-    let shared: Vec<_> = status.destinations.iter().filter(|it| it.tenant.is_none()).map(|it| &it.name).collect();
+    let shared: Vec<_> =
+        status.destinations.iter().filter(|it| it.tenant.is_none() && !it.removed).map(|it| &it.name).collect();
     for name in configured.keys().filter(|name| !shared.contains(name)) {
         found.add(
             &format!("destination {name}"),
@@ -154,7 +158,7 @@ async fn examine(engine: &Engine, db: &mut PgConnection, found: &mut Findings) -
             &format!("destination {name}"),
             Level::Warn,
             problem,
-            "put it back in the configuration, or stop enqueueing to it",
+            &format!("put it back in the configuration, or run `sendonce destination remove {name}`"),
         );
     }
 

@@ -169,12 +169,11 @@ impl Enqueue {
 }
 
 async fn connect(engine: &Engine) -> Result<PgConnection> {
-    let Some(url) = &engine.config().app_database_url else {
+    let Some(options) = engine.restricted_options("enqueue")? else {
         return engine.owner("enqueue").await;
     };
     // Unnamed statements within a transaction pass through any pooler.
-    let options = db::options(url, "enqueue").context("SENDONCE_APP_DATABASE_URL")?.statement_cache_capacity(0);
-    let mut db = db::connect(&options).await?;
+    let mut db = db::connect(&options.statement_cache_capacity(0)).await?;
     db::roles::ensure_restricted(&mut db).await?;
     Ok(db)
 }

@@ -14,6 +14,9 @@ use crate::effect::{Part, PartState, piece_key};
 
 type Unproven = Vec<(Uuid, &'static str)>;
 
+/// The one reason after which a resend is right.
+pub const ABSENT: &str = "not in the log";
+
 /// Sorts `doubts` into those that `log` proves, and the rest with why not.
 pub fn weigh(doubts: &[Row], log: &Path) -> Result<(Vec<Uuid>, Unproven)> {
     let proofs: Vec<_> =
@@ -29,12 +32,12 @@ pub fn weigh(doubts: &[Row], log: &Path) -> Result<(Vec<Uuid>, Unproven)> {
     let (mut proven, mut unproven) = (Vec::new(), Vec::new());
     for (row, proof) in doubts.iter().zip(proofs) {
         let Some(keys) = proof else {
-            unproven.push((row.key, "its recipients were tried at different times, so its key proves nothing"));
+            unproven.push((row.key, "its recipients were tried at different times, so its key proves nothing: settle it by hand, before any --resend"));
             continue;
         };
         let seen = keys.iter().filter(|key| !unseen.contains(&key.as_u128())).count();
         if seen == 0 {
-            unproven.push((row.key, "not in the log"));
+            unproven.push((row.key, ABSENT));
         } else if seen < keys.len() {
             unproven.push((row.key, "only some of its pieces are in the log: settle it by hand, before any --resend"));
         } else if row.parts.iter().flat_map(|parts| parts.iter()).any(|part| part.maybe_partly) {

@@ -112,7 +112,7 @@ fn print(Shown { effect: Effect { row, message }, timeline }: Shown) -> Result<(
     if let Some(parts) = row.parts.filter(|parts| parts.len() > 1) {
         let rows = parts.0.into_iter().map(|part| {
             let detail = part.error.or(part.receipt.map(|receipt| receipt.to_string()));
-            [part.name, format!("{:?}", part.state).to_lowercase(), detail.unwrap_or_default()]
+            [part.name, part.state.to_string(), detail.unwrap_or_default()]
         });
         println!("\n{}", table(["PART", "STATE", "DETAIL"], rows));
     }

@@ -1,6 +1,6 @@
 //! What the commands print with. `anstream`'s macros drop colour off a terminal, and take a closed pipe quietly.
 
-use std::io::{IsTerminal, stderr, stdin};
+use std::io::{IsTerminal, stdin};
 
 use anstream::{eprint, println};
 use anyhow::{Result, ensure};
@@ -78,7 +78,7 @@ pub fn progress(doing: &'static str, total: u64) -> ProgressBar {
 }
 
 pub fn is_interactive() -> bool {
-    stdin().is_terminal() && stderr().is_terminal()
+    stdin().is_terminal()
 }
 
 /// Fails unless the person at the terminal agrees.

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use anyhow::{Context, Result};
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinSet;
+use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use crate::telemetry::traces::Export;
@@ -60,26 +60,27 @@ pub async fn run(engine: Engine, wanted: &[Role], listen: Option<SocketAddr>) ->
         roles.spawn(http::serve(engine.http(routes)?, address, stop.clone()));
     }
 
+    let outcome = |ended: Result<Result<()>, JoinError>| ended?;
     let mut result = tokio::select! {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
-        Some(ended) = roles.join_next() => ended.unwrap_or_else(|panic| Err(panic.into())),
+        Some(ended) = roles.join_next() => outcome(ended),
     };
     stop.cancel();
     tracing::info!("stopping, once the sends in flight are recorded");
     while let Some(ended) = roles.join_next().await {
-        result = result.and(ended?);
+        result = result.and(outcome(ended));
     }
     result.inspect(|()| tracing::info!("stopped"))
 }
 
 /// A database that is down is left for the roles to wait for.
 async fn check_restricted(engine: &Engine) -> Result<()> {
-    let Some(url) = &engine.config().app_database_url else {
+    let Some(options) = engine.restricted_options("check")? else {
         tracing::warn!("{}", super::setup::IDLE_POLICIES);
         return Ok(());
     };
-    match db::connect(&db::options(url, "check")?).await {
+    match db::connect(&options).await {
         Err(error) if db::Failure::passes(&error) => Ok(()),
         connected => db::roles::ensure_restricted(&mut connected?).await,
     }

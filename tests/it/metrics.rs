@@ -178,4 +178,5 @@ async fn a_blocked_broker_makes_the_relay_unready() {
     rig.enqueue(effect("crm", json!({}))).await;
     until_check(&server, 503, "relay", "broker_blocked").await;
     until_metric(&server, "broker_blocked", 1.0).await;
+    assert!(rig.run("doctor").await.stdout.contains("broker: RabbitMQ is blocked"));
 }

@@ -212,7 +212,8 @@ async fn a_log_settles_only_what_it_proves() {
     rig.command("resolve --seen-in - --tenant globex").stdin(&log).output().await.ok();
     assert_eq!(listed(&rig, "--state in_doubt").await.len(), 6);
     rig.file("mail.log", &log);
-    assert!(rig.run("resolve --seen-in mail.log").await.ok().contains("Marked 3 effects as sent"));
+    let said = rig.run("resolve --seen-in mail.log").await;
+    assert!(said.code == Some(1) && said.stdout.contains("Marked 3 effects as sent"), "{}", said.stdout);
     assert_eq!(listed(&rig, "--state in_doubt").await, [second_try, early_piece, absent]);
     rig.command("resolve --seen-in -").stdin(b"\x1f\x8b\x08").output().await.fails_with("zcat");
     rig.run("resolve --seen-in missing.log").await.fails_with("missing.log");

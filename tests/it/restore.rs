@@ -92,8 +92,8 @@ async fn after_a_restore_a_log_settles_only_what_it_shows_whole() {
     let keys =
         rig.enqueue_all([text(), mail(json!("a@example.com, b@example.com")), mail(json!("a@example.com"))]).await;
     assert!(rig.run("restored").await.ok().contains("Tokens revoked"));
-    let said = rig.command("resolve --seen-in -").stdin(format!("{split} {}", keys.join(" "))).output().await.ok();
-    assert_eq!(said.matches("settle it by hand").count(), 3, "{said}");
+    let said = rig.command("resolve --seen-in -").stdin(format!("{split} {}", keys.join(" "))).output().await;
+    assert_eq!((said.code, said.stdout.matches("settle it by hand").count()), (Some(1), 3), "{}", said.stdout);
     assert_eq!(rig.sql("select key from sendonce.all_effects where state <> 'in_doubt'").await, keys[2]);
 
     // A worker must be free to split it.

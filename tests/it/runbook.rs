@@ -26,7 +26,7 @@ async fn follow_recipe(rig: &Rig, postfix: &Postfix) {
     let awk = lines.1.join("\n").replace("/var/log/mail.log", postfix.log_file().to_str().unwrap());
     Command::new("sh").args(["-ec", &awk]).folder(rig.file("accepted.log", "").parent().unwrap()).output().await.ok();
     for line in lines.0.drain(..) {
-        eprint!("{}", rig.run(&line["sendonce ".len()..]).await.ok());
+        eprint!("{}", rig.run(line["sendonce ".len()..].trim_end_matches(" &&")).await.ok());
     }
     let _worker = rig.spawn("worker");
     rig.until_sql("select count(*) from sendonce.all_effects where state <> 'sent'", "0").await;

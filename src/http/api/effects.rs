@@ -3,7 +3,6 @@
 use axum::Json;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
-use sqlx::PgConnection;
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
@@ -66,7 +65,9 @@ pub async fn list_effects(call: Unchecked) -> Result<Json<Effects>, Problem> {
     let db = &mut *call.begin().await?;
     // The cursor is a key, because an id would tell how much other tenants send.
     let before = match cursor {
-        Some(key) => Some(id(db, key).await?.ok_or_else(|| Problem::invalid("no page ended there").at("cursor"))?),
+        Some(key) => {
+            Some(effects::row(db, key).await?.ok_or_else(|| Problem::invalid("no page ended there").at("cursor"))?.id)
+        }
         None => None,
     };
     let filter = Filter { state, destination, turn, since, until, ..Filter::default() };
@@ -98,11 +99,6 @@ pub async fn list_attempts(call: Unchecked) -> Result<Json<Attempts>, Problem> {
     let mut call = call.require(Scope::Read)?;
     let Keyed { key } = call.path().await?;
     let db = &mut *call.begin().await?;
-    id(db, key).await?.ok_or_else(|| Problem::missing("effect"))?;
+    effects::row(db, key).await?.ok_or_else(|| Problem::missing("effect"))?;
     Ok(Json(Attempts { attempts: effects::attempts(db, Tenant, key).await? }))
-}
-
-async fn id(db: &mut PgConnection, key: Uuid) -> Result<Option<i64>, Problem> {
-    let page = effects::list(db, Tenant, &Filter { key: Some(key), ..Filter::default() }, None, 1).await?;
-    Ok(page.effects.first().map(|effect| effect.id))
 }

@@ -174,11 +174,7 @@ pub async fn recover_turns(call: Unchecked) -> Result<Json<TakenOver>, Problem> 
     responses((status = NO_CONTENT, description = "The next `recover` hands it out"))
 )]
 pub async fn retry_turn(call: Unchecked) -> Result<StatusCode, Problem> {
-    let mut call = call.require(Scope::Resolve)?;
-    let (Named { turn }, mut transaction) = (call.path().await?, call.begin().await?);
-    let done = turns::retry(&mut *transaction, &turn).await?;
-    transaction.commit().await?;
-    was_set_aside(done)
+    settle(call, true).await
 }
 
 /// Finish a turn that was set aside, without running it
@@ -189,14 +185,14 @@ pub async fn retry_turn(call: Unchecked) -> Result<StatusCode, Problem> {
     responses((status = NO_CONTENT, description = "Finished"))
 )]
 pub async fn dismiss_turn(call: Unchecked) -> Result<StatusCode, Problem> {
-    let mut call = call.require(Scope::Resolve)?;
-    let (Named { turn }, mut transaction) = (call.path().await?, call.begin().await?);
-    let done = turns::dismiss(&mut *transaction, &turn).await?;
-    transaction.commit().await?;
-    was_set_aside(done)
+    settle(call, false).await
 }
 
-fn was_set_aside(done: bool) -> Result<StatusCode, Problem> {
+async fn settle(call: Unchecked, again: bool) -> Result<StatusCode, Problem> {
+    let mut call = call.require(Scope::Resolve)?;
+    let (Named { turn }, mut db) = (call.path().await?, call.begin().await?);
+    let done = if again { turns::retry(&mut *db, &turn).await? } else { turns::dismiss(&mut *db, &turn).await? };
+    db.commit().await?;
     done.then_some(StatusCode::NO_CONTENT).ok_or_else(|| Problem::missing("turn set aside"))
 }
 

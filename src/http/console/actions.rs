@@ -5,7 +5,7 @@ use axum::Form;
 use axum::response::Response;
 use uuid::Uuid;
 
-use super::lists::{self, PAGE, Search};
+use super::lists::{PAGE, Search};
 use super::page::{Frame, Refusal, render};
 use super::session::Visit;
 use super::words;
@@ -152,7 +152,7 @@ pub async fn confirm(visit: Visit, Form(fields): Form<Fields>) -> Result<Respons
 
     let (mut rows, mut skipped) = (Vec::new(), Vec::new());
     for &key in keys.iter().take(PAGE as usize) {
-        match lists::row(&mut db, key).await?.filter(|row| offer.action.states().contains(&row.state)) {
+        match effects::row(&mut db, key).await?.filter(|row| offer.action.states().contains(&row.state)) {
             Some(row) => rows.push(row),
             None => skipped.push(key),
         }

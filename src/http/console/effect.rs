@@ -14,7 +14,7 @@ use super::page::{Frame, Refusal, render};
 use super::session::Visit;
 use super::words;
 use crate::db::effects::{self, Attempt, Effect, Row, Scope};
-use crate::effect::{Part, PartState, State};
+use crate::effect::{Part, State};
 use crate::http::Problem;
 
 /// `sandbox` holds even if the frame is opened by itself.
@@ -51,16 +51,6 @@ impl EffectPage {
             State::Pending if self.row.error.is_some() => Some("It will be tried again."),
             _ => None,
         }
-    }
-}
-
-fn part_state(part: &Part) -> &'static str {
-    match part.state {
-        PartState::Pending => "pending",
-        PartState::Checking => "checking",
-        PartState::Unknown => "unknown",
-        PartState::Sent => "sent",
-        PartState::Failed => "failed",
     }
 }
 

@@ -91,16 +91,11 @@ async fn list(
     }
     let mut db = frame.visit.begin().await?;
     let before = match search.after {
-        Some(key) => row(&mut db, key).await?.map(|row| row.id),
+        Some(key) => effects::row(&mut db, key).await?.map(|row| row.id),
         None => None,
     };
     let page = effects::list(&mut db, Scope::Tenant, &filter, before, PAGE).await?;
     Ok(render(&ListPage { frame, search, purpose, has_more: page.next.is_some(), rows: page.effects, offers }))
-}
-
-pub async fn row(db: &mut sqlx::PgConnection, key: Uuid) -> Result<Option<Row>, Refusal> {
-    let filter = Filter { key: Some(key), ..Filter::default() };
-    Ok(effects::list(db, Scope::Tenant, &filter, None, 1).await?.effects.pop())
 }
 
 #[derive(Deserialize)]
@@ -116,7 +111,7 @@ pub async fn find(visit: Visit, Query(Find { q }): Query<Find>) -> Result<Respon
     let found = match key {
         Some(key) if visit.is_operator() => (tokens::tenant_of(&visit.app.pool, &visit.caller, key).await?)
             .map(|tenant| link(&format!("/effects/{key}"), &[("tenant", &tenant)])),
-        Some(key) => row(&mut *visit.begin().await?, key).await?.map(|_| format!("/effects/{key}")),
+        Some(key) => effects::row(&mut *visit.begin().await?, key).await?.map(|_| format!("/effects/{key}")),
         None => None,
     };
     // Turns and tenants are often named by UUIDs too.
