@@ -69,7 +69,8 @@ begin
            now() + g.keep_for
     from gone g;
     get diagnostics ended = row_count;
-    perform sendonce.mark_up(destinations);
+    -- A receipt from a lost claim may be older than an outage.
+    perform sendonce.mark_up(destinations) where ended > 0;
 
     if ended < cardinality(ids) then
         missed := array(select n from generate_subscripts(ids, 1) n where ids[n] = ids[n + 1] or not exists (

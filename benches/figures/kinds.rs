@@ -60,7 +60,7 @@ pub async fn drains() -> Result<()> {
 }
 
 pub async fn rendering() -> Result<()> {
-    const SIZES: [usize; 2] = [50_000, 800_000];
+    const SIZES: [usize; 2] = [100_000, 800_000];
     let texts = [
         ("prose", "plain", "Your order is on its way, and Zoë will bring it before noon. "),
         ("one word", "plain", "aé<&"),

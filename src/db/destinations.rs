@@ -5,23 +5,28 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use chrono::{DateTime, Utc};
 use serde::Serialize;
-use sqlx::{PgConnection, PgExecutor, PgPool};
+use sqlx::{Connection, PgConnection, PgExecutor, PgPool};
 
 use super::tokens::Hash;
-use super::{Failure, Link, request};
+use super::{Failure, Link, manage, request};
 use crate::config::Registration;
 
 /// Registers a shared destination. One that has left the file stays, so that its backlog is not orphaned.
 /// One that was removed comes back under its old id, so that the effects which failed with it can be retried.
 pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> Result<()> {
     let Registration { name, kind, family, policy, recovers } = destination;
+    let mut db = db.begin().await.map_err(Failure)?;
     // Messages and their stored pieces are in one kind's form. Only mail is the same for all.
-    let retire = sqlx::query(
-        "update sendonce.destinations d set removed = true, revision = revision + 1
+    let replaced = sqlx::query_scalar(
+        "select paused_at is not null from sendonce.destinations d
          where name = $1 and tenant is null and not removed and kind <> $2 and (family, $3) <> ('mail', 'mail')
-           and not exists (select from sendonce.queue where destination = d.id)",
+           and not exists (select from sendonce.queue where destination = d.id) for update",
     );
-    retire.bind(name).bind(kind).bind(family).execute(&mut *db).await.map_err(Failure)?;
+    let was_paused = replaced.bind(name).bind(kind).bind(family).fetch_optional(&mut *db).await.map_err(Failure)?;
+    if was_paused.is_some() {
+        let retire = sqlx::query("select sendonce.remove_destination_for(null, $1)");
+        retire.bind(name).execute(&mut *db).await.map_err(Failure)?;
+    }
     let revive = sqlx::query(
         "update sendonce.destinations set removed = false, revision = revision + 1 where removed and id = (
              select id from sendonce.destinations where name = $1 and tenant is null and (not removed or kind = $2)
@@ -44,14 +49,18 @@ pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> 
     .bind(policy.rate_per_recipient)
     .bind(Duration::from_millis(policy.give_up_after.as_millis() as u64))
     .bind(recovers)
-    .execute(db)
+    .execute(&mut *db)
     .await
     .map_err(Failure)?;
     ensure!(
         registered.rows_affected() == 1,
         "destination `{name}` has a backlog for another kind: send or cancel that first, or use another name"
     );
-    Ok(())
+    if was_paused == Some(true) {
+        let id = manage::destination(&mut db, name, None).await?;
+        manage::pause(&mut db, id).await?;
+    }
+    Ok(db.commit().await.map_err(Failure)?)
 }
 
 /// On whose authority a destination changes.
@@ -167,6 +176,8 @@ pub async fn reseal(db: &mut PgConnection, id: i32, old: &[u8], new: &[u8]) -> R
 pub struct Stored {
     pub id: i32,
     pub name: String,
+    pub kind: String,
+    pub family: String,
     /// `None` if it is shared.
     pub tenant: Option<String>,
     pub revision: i32,
@@ -176,7 +187,7 @@ pub struct Stored {
 
 pub async fn by_ids(link: &mut Link, ids: &[i32]) -> Result<Vec<Stored>> {
     let statement =
-        "select id, name, tenant, revision, removed, (select sealed from sendonce.sealed_settings where destination = id)
+        "select id, name, kind, family, tenant, revision, removed, (select sealed from sendonce.sealed_settings where destination = id)
                      from sendonce.destinations where id = any ($1)";
     link.rows(sqlx::query(statement).bind(ids)).await
 }

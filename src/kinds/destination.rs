@@ -43,3 +43,16 @@ impl Destination {
         self.policy.resend_on_doubt || self.sender.recovery() != Recovery::None
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_null_leaves_a_kinds_default_in_force() {
+        let values = serde_json::json!({"kind": "telegram", "token": "1:a", "rate": null, "timeout": null});
+        let settings = Settings::new("bot", serde_json::from_value(values).unwrap());
+        let policy = Destination::open("bot", settings, crate::kinds::BUILT_IN, &Net::default()).unwrap().policy;
+        assert_eq!((policy.rate, policy.timeout.as_secs()), (Some(30.0), 60));
+    }
+}

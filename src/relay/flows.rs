@@ -15,6 +15,7 @@ const PAGES_AT_ONCE: std::ops::RangeInclusive<usize> = 16..=1024;
 /// Putting an effect off is a write. While much is being sent, a flow that has had this many put off takes a rest.
 const FLOOD: u32 = 64;
 const REST: Duration = Duration::from_millis(32);
+const LONGEST_REST: Duration = Duration::from_millis(500);
 
 /// The flows that have, or may have, something ready. The backlog itself stays in Postgres.
 #[derive(Default)]
@@ -95,7 +96,7 @@ impl Flows {
 
     /// Gives turns until `room` entries have gone or nothing is ready. `go` says whether one went or was put off.
     pub fn serve(&mut self, mut room: usize, is_busy: bool, now: Instant, mut go: impl FnMut(&FlowId, Entry) -> bool) {
-        while let Some((_, id)) = self.resting.pop_front_if(|(until, _)| *until <= now) {
+        while let Some((_, id)) = self.resting.pop_front_if(|(until, _)| *until <= now || !is_busy) {
             self.rings[usize::from(id.bulk)].push_back(id);
         }
         // These were read for their turn, and gave nothing. They have more to read, and go to the back.
@@ -127,7 +128,8 @@ impl Flows {
             } else if flow.put_off == FLOOD {
                 flow.put_off = 0;
                 // One after another, so that many floods cost no more than one.
-                self.resting.push_back((self.resting.back().map_or(now, |(until, _)| *until) + REST, id));
+                let until = self.resting.back().map_or(now, |(until, _)| *until) + REST;
+                self.resting.push_back((until.min(now + LONGEST_REST), id));
             } else {
                 ring.push_back(id);
             }

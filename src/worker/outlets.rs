@@ -10,7 +10,7 @@ use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 use crate::batch::{self, Batches, Caller};
 use crate::db::destinations::Stored;
 use crate::db::{self, Link};
-use crate::effect::{Hint, Outcome};
+use crate::effect::{Family, Hint, Outcome};
 use crate::kinds::{Destination, Own};
 use crate::telemetry::metrics::{Meter, Place};
 
@@ -111,14 +111,22 @@ impl Outlets {
         Outlet::new(destination, meter, stored.revision)
     }
 
-    fn destination(&self, Stored { name, tenant, removed, sealed, .. }: &Stored) -> Result<Arc<Destination>, Outcome> {
+    fn destination(
+        &self,
+        Stored { name, kind, family, tenant, removed, sealed, .. }: &Stored,
+    ) -> Result<Arc<Destination>, Outcome> {
         match tenant {
             // Recording any attempt on a removed destination ends the effect.
             _ if *removed => Err(Outcome::Unsent),
             Some(tenant) => (self.own.open(tenant, name, sealed.as_deref().unwrap_or_default()).map(Arc::new))
                 .map_err(|error| Outcome::Broken(format!("{error:#}"))),
-            None => (self.shared.get(name).cloned())
-                .ok_or_else(|| Outcome::Broken(format!("a worker's configuration has no destination `{name}`"))),
+            None => {
+                // While a change of kind rolls out, the name may still mean the old one here.
+                let fits =
+                    |it: &&Arc<Destination>| it.kind.name == kind || family == "mail" && it.kind.family == Family::Mail;
+                let missing = || format!("a worker's configuration has no destination `{name}` of kind {kind}");
+                self.shared.get(name).filter(fits).cloned().ok_or_else(|| Outcome::Broken(missing()))
+            }
         }
     }
 }

@@ -24,7 +24,7 @@ const MOST: usize = 1024;
 /// A statement costs Postgres as much as dozens of rows do, and no send waits for this one. So after this many rows
 /// there is a breather, in which more pile up.
 const CROWD: usize = 64;
-const BREATHER: Duration = Duration::from_millis(3);
+const BREATHER: Duration = Duration::from_millis(6);
 const RECORD_AGAIN: Duration = Duration::from_millis(100);
 
 pub struct Store {

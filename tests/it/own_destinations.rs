@@ -178,13 +178,26 @@ async fn without_a_tenant_a_name_means_the_shared_destination() {
 
 #[tokio::test]
 async fn a_shared_destination_changes_its_kind_only_without_a_backlog() {
-    let rig = Rig::new(&Receiver::start().await.destination("crm", "0s")).await;
+    let hook = Receiver::start().await;
+    let rig = Rig::new(&hook.destination("crm", "0s")).await;
     let key = rig.enqueue(effect("crm", json!({}))).await;
     rig.configure("[destinations.crm]\nkind = 'telegram'\ntoken = '1:a'\nurl = 'http://127.0.0.1:1'");
     rig.run("migrate").await.fails_with("a backlog for another kind");
     rig.run(&format!("cancel {key}")).await.ok();
+    rig.run("pause crm").await.ok();
     rig.run("migrate").await.ok();
-    assert_eq!(rig.sql("select kind, removed from sendonce.destinations order by id").await, "webhook|t\ntelegram|f");
+    let kinds = "select kind, removed, paused_at is not null from sendonce.destinations order by id";
+    assert_eq!(rig.sql(kinds).await, "webhook|t|f\ntelegram|f|t");
+
+    // A worker that still has the old file must not send the new kind's messages its own way.
+    let key = rig.enqueue(effect("crm", json!({"to": 1, "text": "Hi"}))).await;
+    rig.run("resume crm").await.ok();
+    let relay = rig.spawn("relay");
+    relay.until_logged("relay is active").await;
+    rig.configure(&hook.destination("crm", "0s"));
+    let _worker = rig.spawn("worker");
+    until("the refusal", async || rig.effect(&key).await["error"].to_string().contains("of kind telegram")).await;
+    assert!(hook.requests().is_empty());
 }
 
 #[tokio::test]

@@ -1,12 +1,15 @@
 //! One HTTP/1.1 connection, used in the task of the effect that holds it. httparse does the parsing.
 
 use std::io::{self, ErrorKind};
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 use futures_util::FutureExt;
+use futures_util::future::{OptionFuture, join, maybe_done, pending};
 use hyper::StatusCode;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
+use tokio::time::timeout;
 
 use super::Reply;
 
@@ -47,24 +50,30 @@ impl Connection {
 
     /// Sends a request. Gives the reply, and whether the connection can take another.
     pub(super) async fn exchange(&mut self, mut request: impl Buf) -> io::Result<(Reply, bool)> {
-        let (began, mut is_written) = (Instant::now(), false);
-        let write = async {
-            while request.has_remaining() && self.writer.write_all(request.chunk()).await.is_ok() {
+        let began = Instant::now();
+        let mut write = pin!(maybe_done(async {
+            while request.has_remaining() {
+                self.writer.write_all(request.chunk()).await?;
                 request.advance(request.chunk().len());
             }
-            is_written = !request.has_remaining() && self.writer.flush().await.is_ok();
-            std::future::pending().await
-        };
-        // A server may refuse a large request, and hang up, before it has read it all.
+            self.writer.flush().await
+        }));
+        // A server may answer a large request before it has read it all.
         let (mut reply, end, stays_open) = tokio::select! {
             biased;
-            never = write => never,
+            never = write.as_mut().then(|()| pending()) => never,
             head = read_head(&mut self.reader) => head?,
         };
         reply.took = began.elapsed();
-        let Ok(Ok(body)) = tokio::time::timeout(BODY_TIMEOUT, read_body(&mut self.reader, end)).await else {
-            return Ok((reply, false));
+        // A refusal stands as it is. A success counts only once the whole request has left.
+        let is_success = reply.status.is_success();
+        let rest = OptionFuture::from(is_success.then_some(write.as_mut()));
+        let (_, body) = join(rest, timeout(BODY_TIMEOUT, read_body(&mut self.reader, end))).await;
+        let is_written = match write.take_output() {
+            Some(Err(error)) if is_success => return Err(error),
+            written => matches!(written, Some(Ok(()))),
         };
+        let Ok(Ok(body)) = body else { return Ok((reply, false)) };
         reply.body = body.into();
         Ok((reply, is_written && stays_open && end != End::Close))
     }
@@ -112,7 +121,8 @@ async fn read_body(reader: &mut Reader, end: End) -> io::Result<Vec<u8>> {
     let (mut reader, mut body) = (reader.take(BODY_LIMIT), Vec::new());
     match end {
         End::After(length) => read_exactly(&mut reader, length, &mut body).await?,
-        End::Close => drop(reader.read_to_end(&mut body).await?),
+        // Many servers hang up without ending TLS first. A kind cannot take half of a JSON reply for the whole.
+        End::Close => drop(reader.read_to_end(&mut body).await),
         End::LastChunk => loop {
             let mut line = Vec::new();
             reader.read_until(b'\n', &mut line).await?;

@@ -5,7 +5,7 @@ use super::*;
 /// Has a server give `reply`, `step` bytes at a time, and hang up. Gives the status, the body and whether to reuse.
 async fn read(reply: &[u8], step: usize) -> io::Result<(u16, Bytes, bool)> {
     let (client, mut server) = tokio::io::duplex(step);
-    let serve = async move { server.write_all(reply).await };
+    let serve = async move { server.read_u8().await.and(server.write_all(reply).await) };
     let exchange = async move { Connection::new(client).exchange(&b"?"[..]).await };
     let (reply, reusable) = tokio::join!(exchange, serve).0?;
     Ok((reply.status.as_u16(), reply.body, reusable))
@@ -57,6 +57,17 @@ async fn a_refusal_is_heard_while_the_request_is_still_being_written() {
     server.write_all(b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n").await.unwrap();
     let (reply, reusable) = Connection::new(client).exchange(&[0; 4096][..]).await.unwrap();
     assert_eq!((reply.status.as_u16(), reusable), (413, false));
+}
+
+#[tokio::test]
+async fn an_early_success_counts_only_once_the_whole_request_has_left() {
+    for (taken, is_sent) in [(4096, true), (100, false)] {
+        let (client, mut server) = tokio::io::duplex(64);
+        server.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+        let serve = async move { server.read_exact(&mut vec![0; taken]).await };
+        let (exchanged, served) = tokio::join!(async { Connection::new(client).exchange(&[0; 4096][..]).await }, serve);
+        assert_eq!((exchanged.is_ok(), served.unwrap()), (is_sent, taken));
+    }
 }
 
 #[tokio::test]
