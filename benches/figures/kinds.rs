@@ -60,7 +60,7 @@ pub async fn drains() -> Result<()> {
 }
 
 pub async fn rendering() -> Result<()> {
-    const SIZES: [usize; 2] = [100_000, 800_000];
+    const SIZES: [usize; 2] = [200_000, 1_600_000];
     let texts = [
         ("prose", "plain", "Your order is on its way, and Zoë will bring it before noon. "),
         ("one word", "plain", "aé<&"),
@@ -87,7 +87,7 @@ pub async fn rendering() -> Result<()> {
             });
             let (short, long) = (short?, long?);
             let growth = (long / SIZES[1] as f64) / (short / SIZES[0] as f64);
-            let what = format!("{}, {shape}: time a byte, at 16 times the text", out.kind.name);
+            let what = format!("{}, {shape}: time a byte, at 8 times the text", out.kind.name);
             report(&what, growth, "x", Goal::AtMost(1.5), &format!("{short:.2} ms, then {long:.1} ms"));
         }
     }

@@ -71,6 +71,15 @@ impl Hints {
     pub fn messages(&self) -> impl Iterator<Item = &[Hint]> {
         self.hints.chunks(self.out.div_ceil(8).clamp(1, 1024))
     }
+
+    /// Has the destinations take turns. One whose hints came in a row would open a connection for each.
+    fn interleave(&mut self) {
+        let mut counts = FxHashMap::<i32, u32>::default();
+        let mut turn = |hint: &Hint| *counts.entry(hint.destination).and_modify(|count| *count += 1).or_default();
+        let mut turns: Vec<_> = self.hints.drain(..).map(|hint| (turn(&hint), hint)).collect();
+        turns.sort_by_key(|(turn, _)| *turn);
+        self.hints.extend(turns.into_iter().map(|(_, hint)| hint));
+    }
 }
 
 #[derive(Default)]
@@ -224,6 +233,7 @@ impl Scheduler {
             }
             !flows.is_empty() || !window.is_empty()
         });
+        release.publish.values_mut().for_each(Hints::interleave);
         release
     }
 
@@ -270,5 +280,19 @@ impl Outlet {
 
     fn give_back(&mut self, flight: Flight) {
         self.flows.join(&flight.flow).ready.push_front(flight.entry);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn destinations_take_turns_and_each_keeps_its_order() {
+        let hint =
+            |(destination, id)| Hint { key: uuid::Uuid::nil(), id, version: 0, destination, revision: 0, size: 0 };
+        let mut kind = Hints { hints: [(1, 3), (1, 1), (1, 2), (2, 4), (3, 5), (3, 6)].map(hint).into(), out: 0 };
+        kind.interleave();
+        assert_eq!(kind.hints.iter().map(|hint| hint.id).collect::<Vec<_>>(), [3, 4, 5, 1, 6, 2]);
     }
 }
