@@ -69,7 +69,7 @@ impl Hints {
     /// One key a message when traffic is light. Under a backlog a message costs the broker more than dozens of sends
     /// cost a worker, so they are as large as lets what is out spread over the workers.
     pub fn messages(&self) -> impl Iterator<Item = &[Hint]> {
-        self.hints.chunks(self.out.div_ceil(8).clamp(1, 1024))
+        self.hints.chunks(self.out.div_ceil(8).clamp(1, 256))
     }
 
     /// Has the destinations take turns. One whose hints came in a row would open a connection for each.
