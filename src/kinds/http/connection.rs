@@ -70,7 +70,9 @@ impl Connection {
         let rest = OptionFuture::from(is_success.then_some(write.as_mut()));
         let (_, body) = join(rest, timeout(BODY_TIMEOUT, read_body(&mut self.reader, end))).await;
         let is_written = match write.take_output() {
-            Some(Err(error)) if is_success => return Err(error),
+            Some(Err(_)) if is_success => {
+                return Err(io::Error::other(format!("it hung up on the request, after an early {}", reply.status)));
+            }
             written => matches!(written, Some(Ok(()))),
         };
         let Ok(Ok(body)) = body else { return Ok((reply, false)) };
