@@ -43,6 +43,8 @@ pub mod effect;
 #[cfg(feature = "server")]
 mod batch;
 #[cfg(feature = "server")]
+mod brief;
+#[cfg(feature = "server")]
 mod broker;
 #[cfg(feature = "server")]
 #[doc(hidden)]

@@ -9,8 +9,8 @@ use uuid::Uuid;
 
 use super::filter::Filters;
 use super::output::{BOLD, clip, plain, print_json, table, time};
+use crate::brief::brief;
 use crate::db::effects::{self, Attempt, Effect, Page, Scope};
-use crate::db::status::brief;
 use crate::{Engine, State};
 
 #[derive(Args)]

@@ -47,11 +47,11 @@ impl Grant {
         let scope = tenant.as_ref().map_or("any tenant that it sets".into(), |tenant| format!("tenant {tenant} only"));
         roles::grant(&mut engine.owner("grant").await?, &role, &roles::Grant { tenant, system, recover }).await?;
         println!("{role} may now use sendonce for {scope}.");
-        for (_, right) in [(system, "read every tenant's effects"), (recover, "recover every tenant's turns")]
-            .iter()
-            .filter(|(has, _)| *has)
-        {
-            println!("It may also {right}.");
+        if system {
+            println!("It may also read every tenant's effects.");
+        }
+        if recover {
+            println!("It may also recover every tenant's turns.");
         }
         Ok(())
     }

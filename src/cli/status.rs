@@ -8,7 +8,8 @@ use clap::Args;
 use serde::Serialize;
 
 use super::output::{BAD, clip, count, plain, print_json, table};
-use crate::db::status::{self, Audience, Why, brief};
+use crate::brief::brief;
+use crate::db::status::{self, Audience, Why};
 use crate::{Engine, State};
 
 #[derive(Args)]

@@ -11,7 +11,7 @@ use sqlx::types::Json;
 
 use super::{Failure, LEASE};
 use crate::effect::State;
-pub use why::{Why, brief};
+pub use why::Why;
 
 /// Who asks. All but the owner can ask on the restricted connection.
 #[derive(Clone, Copy)]

@@ -6,6 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use super::{Destination, Status};
+use crate::brief::brief;
 use crate::effect::State;
 
 /// How long due work may stand still before that counts as trouble.
@@ -99,14 +100,4 @@ fn per_unit(per_second: f64) -> String {
     let rates = [(per_second, "s"), (per_second * 60.0, "m"), (per_second * 3600.0, "h")];
     let (count, unit) = rates.into_iter().find(|(count, _)| *count >= 1.0).unwrap_or(rates[2]);
     format!("{}/{unit}", (count * 100.0).round() / 100.0)
-}
-
-/// A duration in its largest unit: `42s`, `5m`, `3h`, `12d`.
-pub fn brief(duration: Duration) -> String {
-    match duration.as_secs() {
-        seconds @ ..120 => format!("{seconds}s"),
-        seconds @ ..7200 => format!("{}m", seconds / 60),
-        seconds @ ..172_800 => format!("{}h", seconds / 3600),
-        seconds => format!("{}d", seconds / 86_400),
-    }
 }

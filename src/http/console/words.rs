@@ -7,7 +7,7 @@ use std::time::Duration;
 use askama::filters::Safe;
 use chrono::{DateTime, SecondsFormat, Utc};
 
-use crate::db::status::brief;
+use crate::brief::brief;
 
 /// `1234567` as `1,234,567`.
 pub fn count(count: impl Display) -> String {
