@@ -13,8 +13,8 @@ const PAGE: std::ops::RangeInclusive<usize> = 8..=4096;
 /// How many flows at the front of a ring are read at once.
 const PAGES_AT_ONCE: std::ops::RangeInclusive<usize> = 16..=1024;
 /// Putting an effect off is a write. While much is being sent, a flow that has had this many put off takes a rest.
-const FLOOD: u32 = 64;
-const REST: Duration = Duration::from_millis(32);
+const FLOOD: u32 = 128;
+const REST: Duration = Duration::from_millis(128);
 const LONGEST_REST: Duration = Duration::from_millis(500);
 
 /// The flows that have, or may have, something ready. The backlog itself stays in Postgres.

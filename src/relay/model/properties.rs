@@ -199,7 +199,7 @@ fn a_flood_to_one_recipient_is_put_off_slowly_while_much_else_is_sent_and_then_a
         world.enqueue(repeat_n(Row::new(0, "acme"), 20_000), AT_ONCE);
         let put_off = |world: &World| world.queue.rows.values().filter(|row| row.flow.again).count();
         assert!(world.run_until(LONG, |world| world.sends.len() > 20_000));
-        let allowed = 1000.0 + 2000.0 * world.now.as_secs_f64();
+        let allowed = 1000.0 + 1000.0 * world.now.as_secs_f64();
         assert!((put_off(world) as f64) < allowed.min(10_000.0), "{} put off by {:?}", put_off(world), world.now);
         world.run(3 * SECOND);
         assert!(put_off(world) > 19_900, "{} put off", put_off(world));
