@@ -22,7 +22,7 @@ language plpgsql stable parallel safe as $$
 declare
     r sendonce.roles;
 begin
-    -- A loop, because each `enqueue` comes here and aggregates take twice as long to set up.
+    -- A loop, because each `enqueue` comes here and aggregates are slower to set up.
     for r in select * from sendonce.roles where pg_has_role(sendonce.caller(), to_regrole(quote_ident(name)), 'member') loop
         if r.tenant is not null then
             bound_to := array_remove(bound_to, r.tenant) || r.tenant;
