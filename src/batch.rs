@@ -2,14 +2,14 @@
 
 use tokio::sync::{mpsc, oneshot};
 
-pub fn channel<Q, A>() -> (Caller<Q, A>, Batches<Q, A>) {
+pub fn channel<Q, A>() -> (Batcher<Q, A>, Batches<Q, A>) {
     let (sender, receiver) = mpsc::unbounded_channel();
-    (Caller(sender), Batches(receiver))
+    (Batcher(sender), Batches(receiver))
 }
 
-pub struct Caller<Q, A>(mpsc::UnboundedSender<(Q, oneshot::Sender<A>)>);
+pub struct Batcher<Q, A>(mpsc::UnboundedSender<(Q, oneshot::Sender<A>)>);
 
-impl<Q, A> Caller<Q, A> {
+impl<Q, A> Batcher<Q, A> {
     /// `None` if the batch had no answer to this question.
     pub async fn ask(&self, question: Q) -> Option<A> {
         let (reply, answer) = oneshot::channel();

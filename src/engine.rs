@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::broker::Broker;
 use crate::config::Config;
-use crate::db::{self, Failure};
+use crate::db::{self, DbError};
 use crate::http::{App, Routes};
 use crate::kinds::{self, Destination, Kind, Own};
 use crate::reconnect::Reconnect;
@@ -166,7 +166,7 @@ async fn wait_for_database(database: &PgConnectOptions, destinations: &[Destinat
             register(&mut db, destinations).await
         };
         match check.await {
-            Err(error) if Failure::passes(&error) => reconnect.after(&error).await,
+            Err(error) if DbError::passes(&error) => reconnect.after(&error).await,
             done => return done,
         }
     }

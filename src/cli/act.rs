@@ -14,7 +14,7 @@ use uuid::Uuid;
 use super::evidence;
 use super::filter::Filters;
 use super::output::{confirm, count, is_interactive, print_json, progress};
-use crate::db::effects::{self, Acted, Action, Filter, Scope};
+use crate::db::effects::{self, Acted, Action, Filter, Visibility};
 use crate::{Engine, State};
 
 #[derive(Args)]
@@ -53,7 +53,7 @@ pub struct Verdict {
 }
 
 #[derive(Default, Serialize)]
-struct Report {
+struct Summary {
     done: Vec<Done>,
     skipped: Vec<Skipped>,
 }
@@ -84,7 +84,7 @@ impl Verdict {
         let filter = Filter::from(targets.filters);
         ensure!(filter.state.is_none_or(|state| state == State::InDoubt), "--seen-in settles only what is in_doubt");
         let filter = Filter { state: Some(State::InDoubt), ..filter };
-        let mut doubts = effects::list(&mut db, Scope::All, &filter, None, u32::MAX).await?.effects;
+        let mut doubts = effects::list(&mut db, Visibility::All, &filter, None, u32::MAX).await?.effects;
         doubts.reverse();
 
         let (proven, unproven) =
@@ -119,16 +119,16 @@ impl Targets {
 async fn matching(db: &mut PgConnection, filter: Filter, action: Action) -> Result<Vec<Uuid>> {
     let mut keys = Vec::new();
     for state in filter.state.map_or(action.states().to_vec(), |state| vec![state]) {
-        keys.extend(effects::keys(db, Scope::All, &Filter { state: Some(state), ..filter.clone() }).await?);
+        keys.extend(effects::keys(db, Visibility::All, &Filter { state: Some(state), ..filter.clone() }).await?);
     }
     Ok(keys)
 }
 
 /// Each batch commits by itself, so that no lock is held for long.
-async fn act(db: &mut PgConnection, keys: &[Uuid], action: Action, by: Option<&str>) -> Result<Report> {
-    let (bar, mut report) = (progress("working", keys.len() as u64), Report::default());
+async fn act(db: &mut PgConnection, keys: &[Uuid], action: Action, by: Option<&str>) -> Result<Summary> {
+    let (bar, mut report) = (progress("working", keys.len() as u64), Summary::default());
     for batch in keys.chunks(500) {
-        let answers = effects::act(db, Scope::All, batch, action, by).await;
+        let answers = effects::act(db, Visibility::All, batch, action, by).await;
         for acted in answers.with_context(|| format!("stopped after {}", count(report.done.len(), "effect")))? {
             let Acted { key, state, .. } = acted;
             match acted.skipped(action) {
@@ -153,7 +153,7 @@ fn words(action: Action) -> (&'static str, &'static str) {
     }
 }
 
-impl Report {
+impl Summary {
     fn print(&self, action: Action, json: bool) -> Result<()> {
         if json {
             return print_json(self);

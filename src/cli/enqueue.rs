@@ -181,12 +181,12 @@ async fn connect(engine: &Engine) -> Result<PgConnection> {
 async fn commit(mut transaction: PgTransaction<'_>) -> Result<()> {
     db::request::commit_durably(&mut transaction, db::request::Reach::Transaction).await?;
     let unsure = "the commit failed, so all of it was enqueued or none; running this again is safe";
-    transaction.commit().await.map_err(db::Failure).context(unsure)
+    transaction.commit().await.map_err(db::DbError).context(unsure)
 }
 
 fn explain(error: Error) -> anyhow::Error {
     match error {
-        Error::Database(error) => db::Failure(error).into(),
+        Error::Database(error) => db::DbError(error).into(),
         Error::Invalid { reason, .. } if reason == "no tenant is set" => anyhow!("{reason}: give --tenant"),
         other => other.into(),
     }

@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::filter::Filters;
 use super::output::{BOLD, clip, plain, print_json, table, time};
 use crate::brief::brief;
-use crate::db::effects::{self, Attempt, Effect, Page, Scope};
+use crate::db::effects::{self, Attempt, Effect, Page, Visibility};
 use crate::{Engine, State};
 
 #[derive(Args)]
@@ -32,7 +32,8 @@ pub struct List {
 impl List {
     pub async fn run(self, engine: &Engine) -> Result<()> {
         let mut db = engine.owner("list").await?;
-        let Page { effects, next } = effects::list(&mut db, Scope::All, &self.filters.into(), None, self.limit).await?;
+        let Page { effects, next } =
+            effects::list(&mut db, Visibility::All, &self.filters.into(), None, self.limit).await?;
         if self.json {
             print_json(&effects)?;
         } else if effects.is_empty() {
@@ -76,9 +77,9 @@ struct Shown {
 impl Show {
     pub async fn run(self, engine: &Engine) -> Result<()> {
         let mut db = engine.owner("show").await?;
-        let effect = effects::get(&mut db, Scope::All, self.key).await?;
+        let effect = effects::get(&mut db, Visibility::All, self.key).await?;
         let effect = effect.with_context(|| format!("there is no effect {}", self.key))?;
-        let shown = Shown { effect, timeline: effects::attempts(&mut db, Scope::All, self.key).await? };
+        let shown = Shown { effect, timeline: effects::attempts(&mut db, Visibility::All, self.key).await? };
         if self.json { print_json(&shown) } else { print(shown) }
     }
 }

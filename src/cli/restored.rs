@@ -7,7 +7,7 @@ use sqlx::Connection;
 
 use super::output::{confirm, count, is_interactive, progress};
 use crate::Engine;
-use crate::db::{Failure, restore};
+use crate::db::{DbError, restore};
 
 #[derive(Args)]
 #[command(after_help = "Run it after `migrate`, and before any app, relay or worker starts on the restored database.
@@ -31,7 +31,7 @@ impl Restored {
             "a relay or a worker is connected to this database: stop them all first"
         );
         // One transaction, so that an interruption cannot leave a database that only looks safe.
-        let mut transaction = db.begin().await.map_err(Failure)?;
+        let mut transaction = db.begin().await.map_err(DbError)?;
         let suspects = restore::suspects(&mut transaction, self.nothing_lost).await?;
         if !self.yes && is_interactive() {
             confirm(&format!("This puts {} in doubt. Go ahead?", count(suspects.len(), "effect")))?;
@@ -44,7 +44,7 @@ impl Restored {
         }
         let turns = if self.nothing_lost { 0 } else { restore::set_turns_aside(&mut transaction).await? };
         restore::start_afresh(&mut transaction).await?;
-        transaction.commit().await.map_err(Failure)?;
+        transaction.commit().await.map_err(DbError)?;
         drop(bar);
 
         println!(

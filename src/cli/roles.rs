@@ -81,7 +81,7 @@ async fn check_restricted(engine: &Engine) -> Result<()> {
         return Ok(());
     };
     match db::connect(&options).await {
-        Err(error) if db::Failure::passes(&error) => Ok(()),
+        Err(error) if db::DbError::passes(&error) => Ok(()),
         connected => db::roles::ensure_restricted(&mut connected?).await,
     }
 }

@@ -30,7 +30,7 @@ pub struct Status {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct Overview {
     #[serde(flatten)]
     status: status::Status,
     problems: Vec<String>,
@@ -39,7 +39,7 @@ struct Report {
 impl Status {
     pub async fn run(self, engine: &Engine) -> Result<ExitCode> {
         let status = status::read(&mut engine.owner("status").await?, Audience::Owner(self.tenant.as_deref())).await?;
-        let report = Report { problems: status.problems(), status };
+        let report = Overview { problems: status.problems(), status };
         match self.json {
             true => print_json(&report)?,
             false => print(&report),
@@ -48,7 +48,7 @@ impl Status {
     }
 }
 
-fn print(Report { status, problems }: &Report) {
+fn print(Overview { status, problems }: &Overview) {
     let counts = State::ALL.map(|state| [state.to_string(), status.counts.of(state).to_string()]);
     println!("{}\n", table(["STATE", "EFFECTS"], counts));
 

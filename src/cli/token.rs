@@ -6,7 +6,7 @@ use clap::Subcommand;
 
 use super::output::{self, print_json, time};
 use crate::Engine;
-use crate::db::tokens::{self, Scope};
+use crate::db::tokens::{self, Permission};
 
 #[derive(Subcommand)]
 pub enum Token {
@@ -23,7 +23,7 @@ pub enum Token {
         operator: bool,
         /// All that it may do
         #[arg(long = "scope", alias = "scopes", value_delimiter = ',', default_value = "send,read")]
-        scopes: Vec<Scope>,
+        scopes: Vec<Permission>,
         /// Who holds it. The history of effects shows this
         #[arg(long)]
         name: Option<String>,
@@ -80,8 +80,8 @@ impl Token {
     }
 }
 
-fn words(scopes: &[Scope]) -> String {
-    scopes.iter().map(Scope::to_string).collect::<Vec<_>>().join(", ")
+fn words(scopes: &[Permission]) -> String {
+    scopes.iter().map(Permission::to_string).collect::<Vec<_>>().join(", ")
 }
 
 fn table(tokens: &[tokens::Listed]) -> String {

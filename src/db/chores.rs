@@ -6,7 +6,7 @@ use anyhow::Result;
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
-use super::Link;
+use super::Session;
 use crate::effect::State;
 
 /// A relay or a worker, as `sendonce.processes` lists it.
@@ -22,17 +22,18 @@ impl Process {
     }
 
     /// Lists the process, or shows that it is still there. Gives the database's time.
-    pub async fn check_in(&self, link: &mut Link) -> Result<DateTime<Utc>> {
+    pub async fn check_in(&self, session: &mut Session) -> Result<DateTime<Utc>> {
         let statement = sqlx::query(
             "insert into sendonce.processes (id, role, name) values ($1, $2, $3)
              on conflict (id) do update set seen_at = now() returning now()",
         );
-        Ok(link.row::<(_,)>(statement.bind(self.id).bind(self.role).bind(&self.name)).await?.0)
+        Ok(session.row::<(_,)>(statement.bind(self.id).bind(self.role).bind(&self.name)).await?.0)
     }
 
     /// For a process that holds no claim.
-    pub async fn check_out(&self, link: &mut Link) -> Result<()> {
-        link.rows::<()>(sqlx::query("delete from sendonce.processes where id = $1 and not dead").bind(self.id))
+    pub async fn check_out(&self, session: &mut Session) -> Result<()> {
+        session
+            .rows::<()>(sqlx::query("delete from sendonce.processes where id = $1 and not dead").bind(self.id))
             .await
             .map(drop)
     }
@@ -44,19 +45,19 @@ pub fn random_id() -> i64 {
 }
 
 /// Promotes what is due and ends what has expired. Gives how long until there is more.
-pub async fn advance(link: &mut Link) -> Result<Duration> {
-    let (seconds,) = link.row(sqlx::query("select extract(epoch from sendonce.advance())::float8")).await?;
+pub async fn advance(session: &mut Session) -> Result<Duration> {
+    let (seconds,) = session.row(sqlx::query("select extract(epoch from sendonce.advance())::float8")).await?;
     Ok(Duration::try_from_secs_f64(seconds)?)
 }
 
 /// Ends the attempts of workers that were last seen before `cutoff`.
-pub async fn reap(link: &mut Link, cutoff: DateTime<Utc>) -> Result<Vec<(Uuid, State)>> {
-    link.rows(sqlx::query("select key, state from sendonce.reap($1)").bind(cutoff)).await
+pub async fn reap(session: &mut Session, cutoff: DateTime<Utc>) -> Result<Vec<(Uuid, State)>> {
+    session.rows(sqlx::query("select key, state from sendonce.reap($1)").bind(cutoff)).await
 }
 
 /// Erases one batch, and gives its size. The books for `status` are kept in the same round trip.
-pub async fn erase_old(link: &mut Link, keep_for: Duration) -> Result<i32> {
+pub async fn erase_old(session: &mut Session, keep_for: Duration) -> Result<i32> {
     let statement = sqlx::query("select sendonce.erase_old(make_interval(secs => $1)) from sendonce.tally()")
         .bind(keep_for.as_secs_f64());
-    Ok(link.row::<(_,)>(statement).await?.0)
+    Ok(session.row::<(_,)>(statement).await?.0)
 }

@@ -8,31 +8,31 @@ use serde::Serialize;
 use sqlx::{Connection, PgConnection, PgExecutor, PgPool};
 
 use super::tokens::Hash;
-use super::{Failure, Link, manage, request};
+use super::{DbError, Session, manage, request};
 use crate::config::Registration;
 
 /// Registers a shared destination. One that has left the file stays, so that its backlog is not orphaned.
 /// One that was removed comes back under its old id, so that the effects which failed with it can be retried.
 pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> Result<()> {
     let Registration { name, kind, family, policy, recovers } = destination;
-    let mut db = db.begin().await.map_err(Failure)?;
+    let mut db = db.begin().await.map_err(DbError)?;
     // Messages and their stored pieces are in one kind's form. Only mail is the same for all.
     let replaced = sqlx::query_scalar(
         "select paused_at is not null from sendonce.destinations d
          where name = $1 and tenant is null and not removed and kind <> $2 and (family, $3) <> ('mail', 'mail')
            and not exists (select from sendonce.queue where destination = d.id) for update",
     );
-    let was_paused = replaced.bind(name).bind(kind).bind(family).fetch_optional(&mut *db).await.map_err(Failure)?;
+    let was_paused = replaced.bind(name).bind(kind).bind(family).fetch_optional(&mut *db).await.map_err(DbError)?;
     if was_paused.is_some() {
         let retire = sqlx::query("select sendonce.remove_destination_for(null, $1)");
-        retire.bind(name).execute(&mut *db).await.map_err(Failure)?;
+        retire.bind(name).execute(&mut *db).await.map_err(DbError)?;
     }
     let revive = sqlx::query(
         "update sendonce.destinations set removed = false, revision = revision + 1 where removed and id = (
              select id from sendonce.destinations where name = $1 and tenant is null and (not removed or kind = $2)
              order by removed, id desc limit 1)",
     );
-    revive.bind(name).bind(kind).execute(&mut *db).await.map_err(Failure)?;
+    revive.bind(name).bind(kind).execute(&mut *db).await.map_err(DbError)?;
     let registered = sqlx::query(
         "insert into sendonce.destinations as d (name, kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers)
          values ($1, $2, $3, $4, $5, $6, $7, $8, $9)
@@ -51,7 +51,7 @@ pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> 
     .bind(recovers)
     .execute(&mut *db)
     .await
-    .map_err(Failure)?;
+    .map_err(DbError)?;
     ensure!(
         registered.rows_affected() == 1,
         "destination `{name}` has a backlog for another kind: send or cancel that first, or use another name"
@@ -60,7 +60,7 @@ pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> 
         let id = manage::destination(&mut db, name, None).await?;
         manage::pause(&mut db, id).await?;
     }
-    Ok(db.commit().await.map_err(Failure)?)
+    Ok(db.commit().await.map_err(DbError)?)
 }
 
 /// On whose authority a destination changes.
@@ -99,7 +99,7 @@ pub async fn set(
         .bind(Duration::from_millis(policy.give_up_after.as_millis() as u64))
         .bind(recovers)
         .bind(sealed);
-    Ok(statement.fetch_one(db).await.map_err(Failure)?)
+    Ok(statement.fetch_one(db).await.map_err(DbError)?)
 }
 
 /// Gives how many effects ended with the destination, or `None` if there is no such destination.
@@ -114,10 +114,10 @@ pub async fn remove(pool: &PgPool, by: Manager<'_>, name: &str) -> Result<Option
             }
             Manager::Token(hash) => sqlx::query_scalar("select sendonce.remove_destination($1, $2, $3)").bind(hash),
         };
-        let mut transaction = request::begin(pool, None).await.map_err(Failure)?;
+        let mut transaction = request::begin(pool, None).await.map_err(DbError)?;
         let ended: Option<i32> =
-            statement.bind(name).bind(total.is_some()).fetch_one(&mut *transaction).await.map_err(Failure)?;
-        transaction.commit().await.map_err(Failure)?;
+            statement.bind(name).bind(total.is_some()).fetch_one(&mut *transaction).await.map_err(DbError)?;
+        transaction.commit().await.map_err(DbError)?;
         let Some(ended) = ended else { return Ok(total) };
         *total.get_or_insert(0) += ended;
     }
@@ -153,21 +153,21 @@ pub struct Listed {
 pub async fn list(db: &mut PgConnection, tenant: Option<&str>) -> Result<Vec<Listed>> {
     let statement = "select tenant, name, kind from sendonce.destinations
                      where not removed and ($1::text is null or tenant = $1) order by tenant nulls first, name";
-    Ok(sqlx::query_as(statement).bind(tenant).fetch_all(db).await.map_err(Failure)?)
+    Ok(sqlx::query_as(statement).bind(tenant).fetch_all(db).await.map_err(DbError)?)
 }
 
 /// The id, tenant, name and sealed settings of every tenant's destination.
 pub async fn sealed(db: &mut PgConnection) -> Result<Vec<(i32, String, String, Vec<u8>)>> {
     let statement = "select d.id, d.tenant, d.name, s.sealed
                      from sendonce.destinations d join sendonce.sealed_settings s on s.destination = d.id order by d.id";
-    Ok(sqlx::query_as(statement).fetch_all(db).await.map_err(Failure)?)
+    Ok(sqlx::query_as(statement).fetch_all(db).await.map_err(DbError)?)
 }
 
 /// Replaces sealed settings, unless the tenant has done so in the meantime.
 pub async fn reseal(db: &mut PgConnection, id: i32, old: &[u8], new: &[u8]) -> Result<()> {
     let statement =
         sqlx::query("update sendonce.sealed_settings set sealed = $3 where destination = $1 and sealed = $2");
-    statement.bind(id).bind(old).bind(new).execute(db).await.map_err(Failure)?;
+    statement.bind(id).bind(old).bind(new).execute(db).await.map_err(DbError)?;
     Ok(())
 }
 
@@ -185,9 +185,9 @@ pub struct Stored {
     pub sealed: Option<Vec<u8>>,
 }
 
-pub async fn by_ids(link: &mut Link, ids: &[i32]) -> Result<Vec<Stored>> {
+pub async fn by_ids(session: &mut Session, ids: &[i32]) -> Result<Vec<Stored>> {
     let statement =
         "select id, name, kind, family, tenant, revision, removed, (select sealed from sendonce.sealed_settings where destination = id)
                      from sendonce.destinations where id = any ($1)";
-    link.rows(sqlx::query(statement).bind(ids)).await
+    session.rows(sqlx::query(statement).bind(ids)).await
 }

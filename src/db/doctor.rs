@@ -2,7 +2,7 @@
 
 use sqlx::{FromRow, PgConnection};
 
-use super::Failure;
+use super::DbError;
 
 #[derive(FromRow)]
 pub struct Flaw {
@@ -16,6 +16,6 @@ pub struct Flaw {
 /// What [`flaws`] looks at.
 pub const SUBJECTS: [&str; 5] = ["roles", "policies", "durability", "transaction ids", "vacuum"];
 
-pub async fn flaws(db: &mut PgConnection) -> Result<Vec<Flaw>, Failure> {
-    sqlx::query_as(include_str!("doctor.sql")).fetch_all(db).await.map_err(Failure)
+pub async fn flaws(db: &mut PgConnection) -> Result<Vec<Flaw>, DbError> {
+    sqlx::query_as(include_str!("doctor.sql")).fetch_all(db).await.map_err(DbError)
 }

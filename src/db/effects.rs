@@ -10,7 +10,7 @@ use sqlx::{AssertSqlSafe, FromRow, PgConnection};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::Failure;
+use super::DbError;
 use crate::effect::{Part, State};
 
 const COLUMNS: &str = "id, key, tenant, turn, slot, destination, lane, priority, state, parts, attempts, receipt, error, \
@@ -18,14 +18,14 @@ const COLUMNS: &str = "id, key, tenant, turn, slot, destination, lane, priority,
 
 /// Whose effects a connection is asked about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub enum Visibility {
     /// Every tenant's. It takes the owner's connection.
     All,
     /// Those of the tenant that the transaction has set. The database does the filtering.
     Tenant,
 }
 
-impl Scope {
+impl Visibility {
     fn view(self, name: &str) -> String {
         match self {
             Self::All => format!("sendonce.all_{name}"),
@@ -109,60 +109,60 @@ pub struct Page {
 /// Up to `limit` effects, newest first.
 pub async fn list(
     db: &mut PgConnection,
-    scope: Scope,
+    visibility: Visibility,
     filter: &Filter,
     before: Option<i64>,
     limit: u32,
-) -> Result<Page, Failure> {
-    let mut effects: Vec<Row> = find(db, scope, COLUMNS, filter, before, Some(i64::from(limit) + 1)).await?;
+) -> Result<Page, DbError> {
+    let mut effects: Vec<Row> = find(db, visibility, COLUMNS, filter, before, Some(i64::from(limit) + 1)).await?;
     let more = effects.len() > limit as usize;
     effects.truncate(limit as usize);
     Ok(Page { next: effects.last().filter(|_| more).map(|last| last.id), effects })
 }
 
 /// The keys of all that match, oldest first, which is the order in which they should rejoin their lanes.
-pub async fn keys(db: &mut PgConnection, scope: Scope, filter: &Filter) -> Result<Vec<Uuid>, Failure> {
-    let keys: Vec<(Uuid,)> = find(db, scope, "key", filter, None, None).await?;
+pub async fn keys(db: &mut PgConnection, visibility: Visibility, filter: &Filter) -> Result<Vec<Uuid>, DbError> {
+    let keys: Vec<(Uuid,)> = find(db, visibility, "key", filter, None, None).await?;
     Ok(keys.into_iter().rev().map(|(key,)| key).collect())
 }
 
 async fn find<T: for<'r> FromRow<'r, PgRow> + Send + Unpin>(
     db: &mut PgConnection,
-    scope: Scope,
+    visibility: Visibility,
     columns: &str,
     filter: &Filter,
     before: Option<i64>,
     most: Option<i64>,
-) -> Result<Vec<T>, Failure> {
+) -> Result<Vec<T>, DbError> {
     let query = format!(
         "select e.* from sendonce.{}($1, $2, $3, $4, $5, $6, $7, $8, $9) f,
          lateral (select {columns} from {} e where e.tenant = f.tenant and e.id = f.id offset 0) e order by f.id desc",
-        if scope == Scope::All { "find_for" } else { "find" },
-        scope.view("effects"),
+        if visibility == Visibility::All { "find_for" } else { "find" },
+        visibility.view("effects"),
     );
     let Filter { state, tenant, destination, turn, key, since, until } = filter;
     let query = sqlx::query_as(AssertSqlSafe(query)).bind(tenant).bind(state).bind(destination).bind(turn).bind(key);
-    query.bind(since).bind(until).bind(before).bind(most).persistent(false).fetch_all(db).await.map_err(Failure)
+    query.bind(since).bind(until).bind(before).bind(most).persistent(false).fetch_all(db).await.map_err(DbError)
 }
 
 /// The current tenant's effect of that key, without its message.
-pub async fn row(db: &mut PgConnection, key: Uuid) -> Result<Option<Row>, Failure> {
+pub async fn row(db: &mut PgConnection, key: Uuid) -> Result<Option<Row>, DbError> {
     let filter = Filter { key: Some(key), ..Filter::default() };
-    Ok(list(db, Scope::Tenant, &filter, None, 1).await?.effects.pop())
+    Ok(list(db, Visibility::Tenant, &filter, None, 1).await?.effects.pop())
 }
 
-pub async fn get(db: &mut PgConnection, scope: Scope, key: Uuid) -> Result<Option<Effect>, Failure> {
-    let query = format!("select {COLUMNS}, message from {} where key = $1", scope.view("effects"));
-    sqlx::query_as(AssertSqlSafe(query)).bind(key).persistent(false).fetch_optional(db).await.map_err(Failure)
+pub async fn get(db: &mut PgConnection, visibility: Visibility, key: Uuid) -> Result<Option<Effect>, DbError> {
+    let query = format!("select {COLUMNS}, message from {} where key = $1", visibility.view("effects"));
+    sqlx::query_as(AssertSqlSafe(query)).bind(key).persistent(false).fetch_optional(db).await.map_err(DbError)
 }
 
 /// An effect's latest thousand tries and actions, oldest first.
-pub async fn attempts(db: &mut PgConnection, scope: Scope, key: Uuid) -> Result<Vec<Attempt>, Failure> {
+pub async fn attempts(db: &mut PgConnection, visibility: Visibility, key: Uuid) -> Result<Vec<Attempt>, DbError> {
     let query = format!(
         "select * from (select * from {} where key = $1 order by at desc limit 1000) latest order by at",
-        scope.view("attempts")
+        visibility.view("attempts")
     );
-    sqlx::query_as(AssertSqlSafe(query)).bind(key).persistent(false).fetch_all(db).await.map_err(Failure)
+    sqlx::query_as(AssertSqlSafe(query)).bind(key).persistent(false).fetch_all(db).await.map_err(DbError)
 }
 
 /// What a person may do to an effect. The last three resolve a doubt.
@@ -218,19 +218,19 @@ impl Acted {
 /// Does `action` to each key whose state allows it, in one statement and in their order. Keep to about a thousand.
 pub async fn act(
     db: &mut PgConnection,
-    scope: Scope,
+    visibility: Visibility,
     keys: &[Uuid],
     action: Action,
     by: Option<&str>,
-) -> Result<Vec<Acted>, Failure> {
-    let query = match scope {
-        Scope::All => {
+) -> Result<Vec<Acted>, DbError> {
+    let query = match visibility {
+        Visibility::All => {
             "select k.key, a.* from unnest($1) with ordinality k (key, n),
              sendonce.act_for((select l.tenant from sendonce.ledger l where l.key = k.key), k.key, $2, $3) a order by k.n"
         }
-        Scope::Tenant => {
+        Visibility::Tenant => {
             "select k.key, a.* from unnest($1) with ordinality k (key, n), sendonce.act(k.key, $2, $3) a order by k.n"
         }
     };
-    sqlx::query_as(query).bind(keys).bind(action).bind(by).persistent(false).fetch_all(db).await.map_err(Failure)
+    sqlx::query_as(query).bind(keys).bind(action).bind(by).persistent(false).fetch_all(db).await.map_err(DbError)
 }

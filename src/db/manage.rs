@@ -3,13 +3,13 @@
 use anyhow::{Context, Result};
 use sqlx::{FromRow, PgConnection};
 
-use super::Failure;
+use super::DbError;
 
 /// The id of a shared destination, or of `tenant`'s own.
 pub async fn destination(db: &mut PgConnection, name: &str, tenant: Option<&str>) -> Result<i32> {
     let query =
         "select id from sendonce.destinations where name = $1 and tenant is not distinct from $2 and not removed";
-    let id = sqlx::query_scalar(query).bind(name).bind(tenant).fetch_optional(db).await.map_err(Failure)?;
+    let id = sqlx::query_scalar(query).bind(name).bind(tenant).fetch_optional(db).await.map_err(DbError)?;
     id.with_context(|| match tenant {
         Some(tenant) => {
             format!("tenant {tenant:?} has no destination {name:?} of its own; name a shared one without --tenant")
@@ -19,18 +19,18 @@ pub async fn destination(db: &mut PgConnection, name: &str, tenant: Option<&str>
 }
 
 /// Stops claims, and the clock on which effects are given up.
-pub async fn pause(db: &mut PgConnection, id: i32) -> Result<(), Failure> {
+pub async fn pause(db: &mut PgConnection, id: i32) -> Result<(), DbError> {
     let statement = "update sendonce.destinations set paused_at = now() where id = $1 and paused_at is null";
-    sqlx::query(statement).bind(id).execute(db).await.map(drop).map_err(Failure)
+    sqlx::query(statement).bind(id).execute(db).await.map(drop).map_err(DbError)
 }
 
 /// Ends a pause, and any wait or probing too.
-pub async fn resume(db: &mut PgConnection, id: i32) -> Result<(), Failure> {
+pub async fn resume(db: &mut PgConnection, id: i32) -> Result<(), DbError> {
     let statement = "update sendonce.destinations
                      set paused_for = paused_for + coalesce(now() - paused_at, '0'), paused_at = null,
                          down_since = null, strikes = 0, wait_until = null, error = null
                      where id = $1";
-    sqlx::query(statement).bind(id).execute(db).await.map(drop).map_err(Failure)
+    sqlx::query(statement).bind(id).execute(db).await.map(drop).map_err(DbError)
 }
 
 /// What became of one batch of a tenant's effects.
@@ -43,11 +43,11 @@ pub struct Erased {
     pub unfinished: i64,
 }
 
-pub async fn erase(db: &mut PgConnection, tenant: &str, after: i64) -> Result<Option<Erased>, Failure> {
+pub async fn erase(db: &mut PgConnection, tenant: &str, after: i64) -> Result<Option<Erased>, DbError> {
     let statement = "select * from sendonce.erase_tenant($1, $2) where last is not null";
-    sqlx::query_as(statement).bind(tenant).bind(after).fetch_optional(db).await.map_err(Failure)
+    sqlx::query_as(statement).bind(tenant).bind(after).fetch_optional(db).await.map_err(DbError)
 }
 
-pub async fn erase_turns(db: &mut PgConnection, tenant: &str) -> Result<i64, Failure> {
-    sqlx::query_scalar("select sendonce.erase_turns($1)").bind(tenant).fetch_one(db).await.map_err(Failure)
+pub async fn erase_turns(db: &mut PgConnection, tenant: &str) -> Result<i64, DbError> {
+    sqlx::query_scalar("select sendonce.erase_turns($1)").bind(tenant).fetch_one(db).await.map_err(DbError)
 }

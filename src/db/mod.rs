@@ -1,17 +1,17 @@
 //! Postgres. All of the server's SQL is here and in `migrations/`.
 
+pub mod attempts;
 pub mod chores;
-pub mod delivery;
 pub mod destinations;
 pub mod doctor;
 pub mod effects;
 pub mod feed;
-mod link;
 pub mod manage;
 pub mod request;
 pub mod restore;
 pub mod roles;
 pub mod schema;
+mod session;
 pub mod status;
 pub mod tokens;
 pub mod turn_list;
@@ -25,7 +25,7 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
 use url::Url;
 
-pub use link::{Link, ensure_direct};
+pub use session::{Session, ensure_direct};
 
 /// How long a relay or a worker may be silent before its work is taken over.
 pub const LEASE: Duration = Duration::from_secs(8);
@@ -59,7 +59,7 @@ pub async fn connect(options: &PgConnectOptions) -> Result<PgConnection> {
     let connecting = tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await;
     let connected = connecting.unwrap_or_else(|_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into())));
     connected
-        .map_err(Failure)
+        .map_err(DbError)
         .with_context(|| format!("cannot connect to Postgres at {}:{}", options.get_host(), options.get_port()))
 }
 
@@ -83,9 +83,9 @@ pub fn pool(options: PgConnectOptions, size: u32) -> PgPool {
 
 /// An error from Postgres, told once: sqlx repeats its cause in its own text.
 #[derive(Debug)]
-pub struct Failure(pub sqlx::Error);
+pub struct DbError(pub sqlx::Error);
 
-impl Failure {
+impl DbError {
     /// Whether waiting may help, as it does while the server is down, starting or full.
     pub fn passes(error: &anyhow::Error) -> bool {
         match error.downcast_ref() {
@@ -98,7 +98,7 @@ impl Failure {
     }
 }
 
-impl std::fmt::Display for Failure {
+impl std::fmt::Display for DbError {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &self.0 {
             sqlx::Error::Database(error) => formatter.write_str(error.message()),
@@ -108,4 +108,4 @@ impl std::fmt::Display for Failure {
     }
 }
 
-impl std::error::Error for Failure {}
+impl std::error::Error for DbError {}

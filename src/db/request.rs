@@ -2,7 +2,7 @@
 
 use sqlx::{AssertSqlSafe, PgConnection, PgPool, PgTransaction};
 
-use super::Failure;
+use super::DbError;
 use crate::client::{self, Effect, Enqueued};
 
 /// How far a setting reaches.
@@ -13,9 +13,9 @@ pub enum Reach {
 }
 
 /// Whoever is told that something is done must be able to rely on it, whatever the database's default.
-pub async fn commit_durably(db: &mut PgConnection, reach: Reach) -> Result<(), Failure> {
+pub async fn commit_durably(db: &mut PgConnection, reach: Reach) -> Result<(), DbError> {
     // Not prepared, for a pooler's sake.
-    sqlx::raw_sql(AssertSqlSafe(format!("select {}", durable(reach)))).execute(db).await.map(drop).map_err(Failure)
+    sqlx::raw_sql(AssertSqlSafe(format!("select {}", durable(reach)))).execute(db).await.map(drop).map_err(DbError)
 }
 
 /// Begins a request's transaction, which sees only `tenant`.

@@ -6,7 +6,7 @@ use postgres_protocol::password::scram_sha_256;
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, FromRow, PgConnection};
 
-use super::Failure;
+use super::DbError;
 
 /// What a role may do beyond choosing any one tenant.
 #[derive(Debug, Default)]
@@ -71,13 +71,13 @@ async fn create(db: &mut PgConnection, role: &PgConnectOptions) -> Result<()> {
     let verifier = url.password().map(|password| scram_sha_256(&percent_decode_str(password).collect::<Vec<_>>()));
     let create = sqlx::query_scalar("select format('create role %I login password %L', $1::text, $2::text)");
     let create: String = create.bind(role.get_username()).bind(verifier).fetch_one(&mut *db).await?;
-    sqlx::raw_sql(AssertSqlSafe(create)).execute(db).await.map_err(Failure)?;
+    sqlx::raw_sql(AssertSqlSafe(create)).execute(db).await.map_err(DbError)?;
     Ok(())
 }
 
 /// Turns row-level security on, and makes each listed role's privileges what they should be.
 pub async fn apply_grants(db: &mut PgConnection) -> Result<()> {
-    sqlx::raw_sql("call sendonce.apply_grants()").execute(db).await.map_err(Failure).context("cannot grant")?;
+    sqlx::raw_sql("call sendonce.apply_grants()").execute(db).await.map_err(DbError).context("cannot grant")?;
     Ok(())
 }
 
@@ -89,7 +89,7 @@ pub async fn ensure_restricted(db: &mut PgConnection) -> Result<()> {
             .fetch_one(db)
             .await
             .and_then(|row| FromRow::from_row(&row))
-            .map_err(Failure)
+            .map_err(DbError)
             .context(
                 "the restricted role cannot use sendonce: run `sendonce migrate` with SENDONCE_APP_DATABASE_URL set",
             )?;

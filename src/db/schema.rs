@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use sqlx::PgConnection;
 use sqlx::migrate::Migrator;
 
-use super::Failure;
+use super::DbError;
 
 fn migrator() -> Migrator {
     let mut migrator = sqlx::migrate!();
@@ -27,7 +27,7 @@ pub async fn migrate(db: &mut PgConnection) -> Result<()> {
     if version < 150_000 {
         bail!("sendonce needs Postgres 15 or later, and this is {}", version / 10_000);
     }
-    sqlx::raw_sql(PREPARE).execute(&mut *db).await.map_err(Failure).context("cannot create the schema `sendonce`")?;
+    sqlx::raw_sql(PREPARE).execute(&mut *db).await.map_err(DbError).context("cannot create the schema `sendonce`")?;
     migrator().run_direct(None, db, false).await.context("cannot migrate")
 }
 
@@ -40,7 +40,7 @@ pub async fn ensure_current(db: &mut PgConnection) -> Result<()> {
             Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some("42501") => {
                 bail!("SENDONCE_DATABASE_URL must be the role that owns the schema `sendonce`: {}", error.message())
             }
-            other => other.map_err(Failure)?,
+            other => other.map_err(DbError)?,
         };
     let known: Vec<_> = migrator().iter().map(|migration| (migration.version, migration.checksum.to_vec())).collect();
     if applied == known {

@@ -11,14 +11,14 @@ use sha2::{Digest, Sha256};
 use sqlx::{PgConnection, PgPool};
 use uuid::Uuid;
 
-use super::Failure;
+use super::DbError;
 use crate::effect::Family;
 
 /// What a token may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, sqlx::Type, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
-pub enum Scope {
+pub enum Permission {
     /// Enqueue, cancel and run turns
     Send,
     /// Read effects, turns and the list of destinations
@@ -31,7 +31,7 @@ pub enum Scope {
     Manage,
 }
 
-impl std::fmt::Display for Scope {
+impl std::fmt::Display for Permission {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.serialize(formatter)
     }
@@ -49,13 +49,13 @@ pub async fn create(
     db: &mut PgConnection,
     tenant: Option<&str>,
     name: Option<&str>,
-    scopes: &[Scope],
+    scopes: &[Permission],
 ) -> Result<(i32, String)> {
     let random = [Uuid::new_v4(), Uuid::new_v4()].map(Uuid::into_bytes).concat();
     let token = format!("so_{}", BASE64_URL_SAFE_NO_PAD.encode(random));
     let statement = "insert into sendonce.tokens (hash, tenant, name, scopes) values ($1, $2, $3, $4) returning id";
     let statement = sqlx::query_scalar(statement).bind(hash(&token)).bind(tenant).bind(name).bind(scopes);
-    Ok((statement.fetch_one(db).await.map_err(Failure)?, token))
+    Ok((statement.fetch_one(db).await.map_err(DbError)?, token))
 }
 
 #[derive(Serialize, sqlx::FromRow)]
@@ -63,7 +63,7 @@ pub struct Listed {
     pub id: i32,
     pub tenant: Option<String>,
     pub name: Option<String>,
-    pub scopes: Vec<Scope>,
+    pub scopes: Vec<Permission>,
     pub created_at: DateTime<Utc>,
     pub revoked_at: Option<DateTime<Utc>>,
 }
@@ -71,7 +71,7 @@ pub struct Listed {
 pub async fn list(db: &mut PgConnection, tenant: Option<&str>) -> Result<Vec<Listed>> {
     let statement = "select id, tenant, name, scopes, created_at, revoked_at from sendonce.tokens
                      where $1::text is null or tenant = $1 order by id";
-    Ok(sqlx::query_as(statement).bind(tenant).fetch_all(db).await.map_err(Failure)?)
+    Ok(sqlx::query_as(statement).bind(tenant).fetch_all(db).await.map_err(DbError)?)
 }
 
 /// Revokes a token, given by its id or by itself. Gives its id, or `None` if there is no such token.
@@ -79,7 +79,7 @@ pub async fn revoke(db: &mut PgConnection, id_or_token: &str) -> Result<Option<i
     let statement =
         "update sendonce.tokens set revoked_at = coalesce(revoked_at, now()) where id = $1 or hash = $2 returning id";
     let statement = sqlx::query_scalar(statement).bind(id_or_token.parse::<i32>().ok()).bind(hash(id_or_token));
-    Ok(statement.fetch_optional(db).await.map_err(Failure)?)
+    Ok(statement.fetch_optional(db).await.map_err(DbError)?)
 }
 
 /// The holder of a live token.
@@ -90,7 +90,7 @@ pub struct Caller {
     pub name: Option<String>,
     /// `None` for an operator.
     pub tenant: Option<String>,
-    pub scopes: Vec<Scope>,
+    pub scopes: Vec<Permission>,
     /// False if the connection's role is bound to another tenant.
     pub served: bool,
     /// The destinations that the tenant may use, by name: the family, and whether it is the tenant's own.

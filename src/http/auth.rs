@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::Problem;
 use crate::batch::{self, Batches};
 use crate::db::effects::Action;
-use crate::db::tokens::{self, Caller, Hash, Scope};
+use crate::db::tokens::{self, Caller, Hash, Permission};
 
 const LONGEST_LOOKUP: Duration = Duration::from_secs(6);
 
@@ -24,7 +24,7 @@ type Answer = Result<Option<Arc<Caller>>, Problem>;
 
 pub struct Gate {
     /// The number of connections bounds it.
-    questions: batch::Caller<Hash, Answer>,
+    questions: batch::Batcher<Hash, Answer>,
     /// By tenant. Only live tokens get this far, which bounds it.
     rate: DefaultKeyedRateLimiter<Option<String>>,
 }
@@ -58,7 +58,7 @@ pub fn bearer(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-pub fn require(caller: &Caller, scope: Scope) -> Result<(), Problem> {
+pub fn require(caller: &Caller, scope: Permission) -> Result<(), Problem> {
     match caller.scopes.contains(&scope) {
         true => Ok(()),
         false => Err(Problem::new(StatusCode::FORBIDDEN, format!("the token lacks the scope `{scope}`"))),
@@ -68,9 +68,9 @@ pub fn require(caller: &Caller, scope: Scope) -> Result<(), Problem> {
 /// Whoever may send may also call it off, but only others approve or risk a duplicate.
 pub fn permit(caller: &Caller, action: Action) -> Result<(), Problem> {
     let scope = match action {
-        Action::Cancel => Scope::Send,
-        Action::Approve => Scope::Approve,
-        Action::Retry | Action::Sent | Action::Resend | Action::Dismiss => Scope::Resolve,
+        Action::Cancel => Permission::Send,
+        Action::Approve => Permission::Approve,
+        Action::Retry | Action::Sent | Action::Resend | Action::Dismiss => Permission::Resolve,
     };
     require(caller, scope)
 }

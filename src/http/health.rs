@@ -17,7 +17,7 @@ use crate::telemetry::health::{self, Standing};
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Serialize)]
-struct Report {
+struct Readiness {
     ready: bool,
     checks: BTreeMap<&'static str, Standing>,
 }
@@ -28,10 +28,10 @@ pub fn router() -> Router<Arc<App>> {
     Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready))
 }
 
-async fn ready(State(app): State<Arc<App>>) -> (StatusCode, Json<Report>) {
+async fn ready(State(app): State<Arc<App>>) -> (StatusCode, Json<Readiness>) {
     let checks = checks(&app).await;
     let ready = checks.values().all(|standing| standing.is_ready());
-    (if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(Report { ready, checks }))
+    (if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(Readiness { ready, checks }))
 }
 
 pub async fn checks(app: &App) -> BTreeMap<&'static str, Standing> {

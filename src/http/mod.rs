@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
 use crate::db::status::Status;
-use crate::db::{self, Failure};
+use crate::db::{self, DbError};
 use crate::kinds::{Destination, Own};
 use crate::reconnect::Reconnect;
 use auth::Gate;
@@ -76,7 +76,7 @@ impl App {
         let mut reconnect = Reconnect::default();
         loop {
             match db::connect(&self.pool.connect_options()).await {
-                Err(error) if Failure::passes(&error) => reconnect.after(&error).await,
+                Err(error) if DbError::passes(&error) => reconnect.after(&error).await,
                 db if self.config.app_database_url.is_some() => return db::roles::ensure_restricted(&mut db?).await,
                 db => return db::schema::ensure_current(&mut db?).await,
             }

@@ -10,7 +10,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::client;
-use crate::db::Failure;
+use crate::db::DbError;
 
 pub const MEDIA_TYPE: &str = "application/problem+json";
 const LOCK_TIMEOUT: &str = "55P03";
@@ -77,7 +77,7 @@ impl From<client::Error> for Problem {
                 let why = "an open transaction holds what this request needs; it is safe to repeat the request";
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, why)
             }
-            client::Error::Database(error) => Self::unavailable(Failure(error)),
+            client::Error::Database(error) => Self::unavailable(DbError(error)),
         }
     }
 }
@@ -88,15 +88,15 @@ impl From<sqlx::Error> for Problem {
     }
 }
 
-impl From<Failure> for Problem {
-    fn from(Failure(error): Failure) -> Self {
+impl From<DbError> for Problem {
+    fn from(DbError(error): DbError) -> Self {
         error.into()
     }
 }
 
 impl From<anyhow::Error> for Problem {
     fn from(error: anyhow::Error) -> Self {
-        let cause = error.downcast().or_else(|error| error.downcast().map(|Failure(cause)| cause));
+        let cause = error.downcast().or_else(|error| error.downcast().map(|DbError(cause)| cause));
         cause.map_or_else(Self::unavailable, <Self as From<sqlx::Error>>::from)
     }
 }

@@ -60,7 +60,7 @@ struct Sent {
 }
 
 #[derive(Deserialize)]
-struct Failure {
+struct ErrorBody {
     name: String,
     message: String,
 }
@@ -114,7 +114,7 @@ impl Sender for Resend {
     async fn check(&self) -> Result<(), String> {
         let reply =
             self.client.fetch(self.client.request(Method::GET, "/domains")).await.map_err(Outcome::into_reason)?;
-        match reply.json::<Failure>() {
+        match reply.json::<ErrorBody>() {
             _ if reply.status.is_success() => Ok(()),
             // A key that may only send is told so, which shows that Resend knows it.
             Some(failure) if failure.name == "restricted_api_key" => Ok(()),
@@ -129,7 +129,7 @@ impl Resend {
         if let Some(Sent { id }) = reply.json().filter(|_| reply.status.is_success()) {
             return Outcome::Sent(Receipt::from_iter([("id", id)]));
         }
-        let Some(failure) = reply.json::<Failure>() else { return reply.unreadable() };
+        let Some(failure) = reply.json::<ErrorBody>() else { return reply.unreadable() };
         let reason = self.reason(reply, &failure);
         match (reply.status.as_u16(), failure.name.as_str()) {
             // Resend has had the key with another payload. Repeats would be turned away only until it forgets that.
@@ -164,7 +164,7 @@ impl Resend {
         domain.eq_ignore_ascii_case(self.senders.usual().email.domain())
     }
 
-    fn reason(&self, reply: &Reply, failure: &Failure) -> String {
+    fn reason(&self, reply: &Reply, failure: &ErrorBody) -> String {
         self.token.quote(&format!("HTTP {}, {}: {}", reply.status.as_u16(), failure.name, failure.message))
     }
 }

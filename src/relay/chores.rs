@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::db::chores::{self, Process};
-use crate::db::{LEASE, Link};
+use crate::db::{LEASE, Session};
 use crate::reconnect::Reconnect;
 
 /// How soon a time that somebody else has set is noticed.
@@ -17,10 +17,10 @@ const REAP_EVERY: Duration = Duration::from_secs(1);
 const ERASE_EVERY: Duration = Duration::from_secs(2);
 
 /// Promotes what is due and ends what has expired, for ever. `deferred` says that the relay has set a time of its own.
-pub async fn keep_time(mut link: Link, deferred: &Notify) {
+pub async fn keep_time(mut session: Session, deferred: &Notify) {
     let mut reconnect = Reconnect::default();
     loop {
-        match chores::advance(&mut link).await {
+        match chores::advance(&mut session).await {
             Ok(next) => drop(timeout(next.min(TIMER_POLL), deferred.notified()).await),
             Err(error) => reconnect.after(&error).await,
         }
@@ -28,11 +28,11 @@ pub async fn keep_time(mut link: Link, deferred: &Notify) {
 }
 
 /// Erases old messages and keeps the books, for ever. Counting a long queue is slow, so no timer waits behind this.
-pub async fn tidy(mut link: Link, keep_for: Duration) {
+pub async fn tidy(mut session: Session, keep_for: Duration) {
     let mut reconnect = Reconnect::default();
     loop {
         let began = Instant::now();
-        match chores::erase_old(&mut link, keep_for).await {
+        match chores::erase_old(&mut session, keep_for).await {
             // A large debt is paid off in a fifth of the time, which leaves the rest for sending.
             Ok(erased) => sleep(if erased < 500 { ERASE_EVERY } else { 4 * began.elapsed() }).await,
             Err(error) => reconnect.after(&error).await,
@@ -41,11 +41,11 @@ pub async fn tidy(mut link: Link, keep_for: Duration) {
 }
 
 /// Takes over from dead workers, for ever.
-pub async fn reap(link: &mut Link, relay: &Process) {
+pub async fn reap(session: &mut Session, relay: &Process) {
     let mut reconnect = Reconnect::default();
     let mut contact = None;
     loop {
-        match reap_once(link, relay, &mut contact).await {
+        match reap_once(session, relay, &mut contact).await {
             Ok(()) => sleep(REAP_EVERY).await,
             Err(error) => {
                 contact = None;
@@ -62,12 +62,12 @@ struct Contact {
 }
 
 /// A worker's silence counts only while the database could be reached: an outage kills nobody.
-async fn reap_once(link: &mut Link, relay: &Process, contact: &mut Option<Contact>) -> Result<()> {
-    let now = relay.check_in(link).await?;
+async fn reap_once(session: &mut Session, relay: &Process, contact: &mut Option<Contact>) -> Result<()> {
+    let now = relay.check_in(session).await?;
     let unbroken = contact.take().filter(|contact| now <= contact.until + 3 * REAP_EVERY);
     let since = unbroken.map_or(now, |contact| contact.since);
     if since <= now - LEASE {
-        let reaped = chores::reap(link, now - LEASE).await?;
+        let reaped = chores::reap(session, now - LEASE).await?;
         for (key, state) in reaped {
             tracing::warn!(%key, %state, "took over from a worker that died or froze while sending");
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::db::feed::{Cursor, Entry, FlowId, Page};
+use crate::db::feed::{Cursor, Entry, FlowId, PageRequest};
 
 /// `bulk` yields to `normal`, but gets one turn in this many so that it never starves.
 const BULK_TURN: u32 = 16;
@@ -76,7 +76,7 @@ impl Flows {
     }
 
     /// The pages that must be read before `room` turns can be given fairly.
-    pub fn pages(&self, room: usize, pages: &mut Vec<Page>, skip: &mut Vec<i64>) {
+    pub fn pages(&self, room: usize, pages: &mut Vec<PageRequest>, skip: &mut Vec<i64>) {
         for ring in self.rings.iter().filter(|_| room > 0) {
             let share = room.div_ceil(ring.len().max(1));
             let hungry = ring.iter().take(room.max(*PAGES_AT_ONCE.start())).filter_map(|id| {
@@ -88,7 +88,7 @@ impl Flows {
                 // Blocked flows share one large page between them.
                 let grown = (PAGE.start() << flow.barren.min(9)).min(PAGE.end() / hungry.len());
                 let limit = (2 * share).max(grown).clamp(*PAGE.start(), *PAGE.end());
-                pages.push(Page { flow: id.clone(), after, limit });
+                pages.push(PageRequest { flow: id.clone(), after, limit });
                 skip.extend(&flow.skip);
             }
         }

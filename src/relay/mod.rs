@@ -16,7 +16,7 @@ use sqlx::postgres::PgConnectOptions;
 use tokio::sync::Notify;
 
 use crate::broker::{Broker, Publisher};
-use crate::db::Link;
+use crate::db::Session;
 use crate::db::chores::Process;
 use crate::db::feed::{Feed, News};
 use crate::effect::State;
@@ -42,17 +42,17 @@ impl Relay {
     /// Runs until `stop`. It fails only if the broker refuses its very first connection.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
         let process = Process::new("relay", &self.name);
-        let mut link = Link::new(&self.database, CHORE_TIMEOUT);
+        let mut session = Session::new(&self.database, CHORE_TIMEOUT);
         let deferred = Notify::new();
         let result = tokio::select! {
             () = stop => Ok(()),
             error = self.relay(&deferred) => Err(error),
-            () = chores::keep_time(Link::new(&self.database, CHORE_TIMEOUT), &deferred) => Ok(()),
-            () = chores::tidy(Link::new(&self.database, TIDY_TIMEOUT), self.keep_for) => Ok(()),
-            () = chores::reap(&mut link, &process) => Ok(()),
+            () = chores::keep_time(Session::new(&self.database, CHORE_TIMEOUT), &deferred) => Ok(()),
+            () = chores::tidy(Session::new(&self.database, TIDY_TIMEOUT), self.keep_for) => Ok(()),
+            () = chores::reap(&mut session, &process) => Ok(()),
         };
         // If this fails, the row goes when its lease runs out.
-        tokio::time::timeout(Duration::from_secs(1), process.check_out(&mut link)).await.ok();
+        tokio::time::timeout(Duration::from_secs(1), process.check_out(&mut session)).await.ok();
         result
     }
 

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::flows::Flows;
 use super::window::{Flight, Left, Window};
-use crate::db::feed::{Entry, Head, News, Page, Sighting};
+use crate::db::feed::{Entry, Head, News, PageRequest, Sighting};
 use crate::effect::Hint;
 
 /// How many long lanes a flow passes over in the database.
@@ -159,7 +159,7 @@ impl Scheduler {
     }
 
     /// The pages to read, and the lanes that they may leave out.
-    pub fn pages(&mut self, now: Instant) -> (Vec<Page>, Vec<i64>) {
+    pub fn pages(&mut self, now: Instant) -> (Vec<PageRequest>, Vec<i64>) {
         let (mut pages, mut skip) = (Vec::new(), Vec::new());
         for (_, outlet) in self.active() {
             outlet.flows.pages(outlet.window.room(now), &mut pages, &mut skip);
@@ -168,7 +168,7 @@ impl Scheduler {
         (pages, skip)
     }
 
-    pub fn paged(&mut self, page: &Page, entries: Vec<Entry>) {
+    pub fn paged(&mut self, page: &PageRequest, entries: Vec<Entry>) {
         let Some(outlet) = self.outlets.get_mut(&page.flow.destination) else { return };
         let flow = outlet.flows.join(&page.flow);
         flow.cursor = entries.last().filter(|_| entries.len() == page.limit).map(|last| (last.txid, last.hint.id));

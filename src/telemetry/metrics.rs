@@ -9,7 +9,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
-use crate::db::delivery::PartResult;
+use crate::db::attempts::PartResult;
 
 const OUTCOMES: [&str; 8] = ["sent", "refused", "retry", "wait", "broken", "unknown", "unsettled", "unsent"];
 const SEND_BUCKETS: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];

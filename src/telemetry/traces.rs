@@ -21,7 +21,7 @@ use uuid::Uuid;
 
 use crate::broker::Trip;
 use crate::config::Config;
-use crate::db::delivery::PartResult;
+use crate::db::attempts::PartResult;
 use crate::kinds::Destination;
 
 const HEADER: &str = "traceparent";

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::plan::Plan;
 use super::store::Store;
 use crate::db::LEASE;
-use crate::db::delivery::{Attempt, ClaimRequest, PartResult, Report};
+use crate::db::attempts::{Attempt, AttemptRecord, ClaimRequest, PartResult};
 use crate::effect::{Hint, Outcome};
 use crate::kinds::{Destination, Prepared};
 
@@ -28,7 +28,7 @@ pub async fn pass(
     hint: Hint,
     plan: Plan,
     stop: &CancellationToken,
-) -> Option<Report> {
+) -> Option<AttemptRecord> {
     let Plan { parcel, mut parts, mut attempt, mut results, deadline } = plan;
     let patience = destination.policy.timeout;
 
@@ -72,5 +72,5 @@ pub async fn pass(
         }
     };
     results.extend(PartResult::each(&parts, outcome));
-    Some(Report { hint, token, attempt, results })
+    Some(AttemptRecord { hint, token, attempt, results })
 }

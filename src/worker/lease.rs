@@ -5,9 +5,9 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use crate::batch::Batches;
-use crate::db::Link;
+use crate::db::Session;
+use crate::db::attempts::{self, ClaimRequest, Try};
 use crate::db::chores::{Process, random_id};
-use crate::db::delivery::{self, ClaimRequest, Try};
 use crate::reconnect::Reconnect;
 use crate::telemetry::health::{self, Standing};
 
@@ -18,7 +18,7 @@ const CLAIMS_AT_ONCE: usize = 1024;
 ///
 /// `reachable` tells whether the database answered the last time.
 pub async fn keep(
-    mut link: Link,
+    mut session: Session,
     name: String,
     mut batches: Batches<ClaimRequest, i64>,
     reachable: watch::Sender<bool>,
@@ -27,14 +27,14 @@ pub async fn keep(
     let mut fence = 0;
     loop {
         let worker = Process::new("worker", &name);
-        while let Err(error) = worker.check_in(&mut link).await {
+        while let Err(error) = worker.check_in(&mut session).await {
             reconnect.after(&error).await;
         }
         reachable.send_replace(true);
         loop {
             let next = tokio::time::timeout(HEARTBEAT, batches.next(CLAIMS_AT_ONCE)).await;
             let Some((requests, replies)) = next.unwrap_or(Some(Default::default())) else {
-                worker.check_out(&mut link).await.ok();
+                worker.check_out(&mut session).await.ok();
                 return;
             };
 
@@ -42,7 +42,7 @@ pub async fn keep(
             let mut this = Try { worker: worker.id, fence, token: random_id() };
             let held = loop {
                 this.fence += 1;
-                match delivery::claim(&mut link, &this, &requests).await {
+                match attempts::claim(&mut session, &this, &requests).await {
                     Ok(held) => break held,
                     Err(error) => {
                         health::WORKER_DATABASE.set(Standing::NoDatabase);

@@ -4,7 +4,7 @@ mod barrier;
 mod lease;
 mod outlets;
 mod plan;
-mod report;
+mod record;
 mod store;
 
 use std::sync::{Arc, Mutex};
@@ -20,8 +20,8 @@ use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
 use crate::broker::{Broker, Trip};
-use crate::db::Link;
-use crate::db::delivery::{Loaded, PartResult, Report};
+use crate::db::Session;
+use crate::db::attempts::{AttemptRecord, Loaded, PartResult};
 use crate::effect::Hint;
 use crate::kinds::{Destination, Own};
 use crate::reconnect::Reconnect;
@@ -44,7 +44,7 @@ pub struct Worker {
 }
 
 /// What the effects' tasks share.
-struct Shop {
+struct Shared {
     store: Store,
     outlets: Outlets,
     /// The hints in hand, by id and version.
@@ -56,23 +56,23 @@ impl Worker {
     /// Runs until `stop`, and then finishes and records the sends in flight.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
         let mut loops = JoinSet::new();
-        let shop = Arc::new(Shop {
+        let shared = Arc::new(Shared {
             store: Store::open(&self.database, &self.name, &mut loops),
-            outlets: Outlets::new(self.destinations, self.own, Link::new(&self.database, Duration::from_secs(5))),
+            outlets: Outlets::new(self.destinations, self.own, Session::new(&self.database, Duration::from_secs(5))),
             in_hand: Mutex::default(),
             stopping: CancellationToken::new(),
         });
         let tasks = TaskTracker::new();
         let result = tokio::select! {
             () = stop => Ok(()),
-            error = consume(&self.broker, &self.name, &shop, &tasks) => Err(error),
+            error = consume(&self.broker, &self.name, &shared, &tasks) => Err(error),
         };
 
-        shop.stopping.cancel();
-        shop.outlets.shut();
+        shared.stopping.cancel();
+        shared.outlets.shut();
         tasks.close();
         if timeout(self.shutdown_timeout, tasks.wait()).await.is_err() {
-            for key in shop.in_hand.lock().unwrap().values() {
+            for key in shared.in_hand.lock().unwrap().values() {
                 tracing::error!(%key, "still unfinished at shutdown_timeout; its outcome may be unknown");
             }
             bail!(
@@ -81,14 +81,14 @@ impl Worker {
             );
         }
         // Dropping the store ends its loops, and the lease with them. If that fails, the lease runs out.
-        drop(shop);
+        drop(shared);
         timeout(Duration::from_secs(1), loops.join_all()).await.ok();
         result
     }
 }
 
 /// Starts a task for each hint. It fails only if the broker refuses the very first connection.
-async fn consume(broker: &Broker, name: &str, shop: &Arc<Shop>, tasks: &TaskTracker) -> anyhow::Error {
+async fn consume(broker: &Broker, name: &str, shared: &Arc<Shared>, tasks: &TaskTracker) -> anyhow::Error {
     let mut reconnect = Reconnect::default();
     let mut has_connected = false;
     health::WORKER_BROKER.set(Standing::NoBroker);
@@ -100,9 +100,9 @@ async fn consume(broker: &Broker, name: &str, shop: &Arc<Shop>, tasks: &TaskTrac
         };
         let Err(error) = (broker.consume(name, on_ready, |hints, trip| async move {
             // Without the database these would be dropped. Holding on makes the broker give the next to other workers.
-            shop.store.until_reachable().await;
+            shared.store.until_reachable().await;
             let trip = Arc::new(trip);
-            for in_hand in hints.into_iter().filter_map(|hint| InHand::take(shop, hint)) {
+            for in_hand in hints.into_iter().filter_map(|hint| InHand::take(shared, hint)) {
                 tasks.spawn(in_hand.handle(trip.clone()));
             }
         }))
@@ -115,7 +115,7 @@ async fn consume(broker: &Broker, name: &str, shop: &Arc<Shop>, tasks: &TaskTrac
     }
 }
 
-impl Shop {
+impl Shared {
     /// Waits for memory, the message and a slot, and then makes one attempt.
     async fn handle(&self, hint: Hint, trip: &Trip) -> Option<()> {
         let opening = self.outlets.find(&hint);
@@ -131,11 +131,11 @@ impl Shop {
 
         // Boxed, because thousands of tasks wait above and only a few are here.
         let plain = effect.plain;
-        let report = Box::pin(self.attempt(outlet, hint, effect, read_at, trip)).await?;
+        let record = Box::pin(self.attempt(outlet, hint, effect, read_at, trip)).await?;
         // A failure keeps its slot until it is recorded, since it may close the destination to the next in line.
-        let _slot = (!report.went_well()).then_some(slot);
+        let _slot = (!record.went_well()).then_some(slot);
         let name = outlet.destination.as_ref().map_or("", |destination| &destination.name);
-        if report::record(&self.store, name, report, plain).await {
+        if record::record(&self.store, name, record, plain).await {
             outlet.close();
         }
         Some(())
@@ -148,7 +148,7 @@ impl Shop {
         mut effect: Loaded,
         read_at: Instant,
         trip: &Trip,
-    ) -> Option<Report> {
+    ) -> Option<AttemptRecord> {
         match &outlet.destination {
             Ok(destination) => {
                 let began = Instant::now();
@@ -162,19 +162,19 @@ impl Shop {
                 let mut plan =
                     self.stopping.run_until_cancelled(Plan::new(destination, &hint, effect, read_at)).await?;
                 plan.parcel.traceparent = span.as_ref().and_then(|span| span.traceparent());
-                let report = barrier::pass(&self.store, destination, hint, plan, &self.stopping).await?;
+                let record = barrier::pass(&self.store, destination, hint, plan, &self.stopping).await?;
 
                 if let Some(meter) = &outlet.meter {
-                    meter.count(&report.results, waited, began.elapsed());
+                    meter.count(&record.results, waited, began.elapsed());
                 }
                 if let Some(span) = span {
-                    span.end(&report.results);
+                    span.end(&record.results);
                 }
-                Some(report)
+                Some(record)
             }
             Err(outcome) => {
                 let results = vec![PartResult::new(0, outcome.clone())];
-                Some(Report { hint, token: None, attempt: None, results })
+                Some(AttemptRecord { hint, token: None, attempt: None, results })
             }
         }
     }
@@ -182,24 +182,24 @@ impl Shop {
 
 /// A hint that a task is working on, so that its repeats are dropped.
 struct InHand {
-    shop: Arc<Shop>,
+    shared: Arc<Shared>,
     hint: Hint,
 }
 
 impl InHand {
-    fn take(shop: &Arc<Shop>, hint: Hint) -> Option<Self> {
-        let mut in_hand = shop.in_hand.lock().unwrap();
+    fn take(shared: &Arc<Shared>, hint: Hint) -> Option<Self> {
+        let mut in_hand = shared.in_hand.lock().unwrap();
         let is_new = in_hand.len() < MOST_HINTS && in_hand.insert((hint.id, hint.version), hint.key).is_none();
-        is_new.then(|| Self { shop: shop.clone(), hint })
+        is_new.then(|| Self { shared: shared.clone(), hint })
     }
 
     async fn handle(self, trip: Arc<Trip>) {
-        self.shop.handle(self.hint, &trip).await;
+        self.shared.handle(self.hint, &trip).await;
     }
 }
 
 impl Drop for InHand {
     fn drop(&mut self) {
-        self.shop.in_hand.lock().unwrap().remove(&(self.hint.id, self.hint.version));
+        self.shared.in_hand.lock().unwrap().remove(&(self.hint.id, self.hint.version));
     }
 }

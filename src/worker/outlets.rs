@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 
-use crate::batch::{self, Batches, Caller};
+use crate::batch::{self, Batcher, Batches};
 use crate::db::destinations::Stored;
-use crate::db::{self, Link};
+use crate::db::{self, Session};
 use crate::effect::{Family, Hint, Outcome};
 use crate::kinds::{Destination, Own};
 use crate::telemetry::metrics::{Meter, Place};
@@ -60,14 +60,14 @@ pub struct Outlets {
     /// By id, with the revision of the hint that asked for it.
     open: Mutex<FxHashMap<i32, (i32, Opening)>>,
     own: Own,
-    stored: Caller<i32, Arc<Stored>>,
+    stored: Batcher<i32, Arc<Stored>>,
 }
 
 impl Outlets {
-    pub fn new(shared: Vec<Destination>, own: Own, link: Link) -> Self {
+    pub fn new(shared: Vec<Destination>, own: Own, session: Session) -> Self {
         let shared = shared.into_iter().map(|destination| (destination.name.clone(), Arc::new(destination))).collect();
         let (stored, wanted) = batch::channel();
-        tokio::spawn(read_stored(link, wanted));
+        tokio::spawn(read_stored(session, wanted));
         Self { shared, open: Mutex::default(), own, stored }
     }
 
@@ -132,9 +132,9 @@ impl Outlets {
 }
 
 /// Reads destinations many at a time, until the outlets are dropped.
-async fn read_stored(mut link: Link, mut wanted: Batches<i32, Arc<Stored>>) {
+async fn read_stored(mut session: Session, mut wanted: Batches<i32, Arc<Stored>>) {
     while let Some((ids, replies)) = wanted.next(256).await {
-        let found = db::destinations::by_ids(&mut link, &ids).await.unwrap_or_default();
+        let found = db::destinations::by_ids(&mut session, &ids).await.unwrap_or_default();
         let found: FxHashMap<_, _> = found.into_iter().map(|stored| (stored.id, Arc::new(stored))).collect();
         for (id, reply) in ids.iter().zip(replies) {
             if let Some(stored) = found.get(id) {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use chrono::{DateTime, Utc};
 
 use super::store::LARGE;
-use crate::db::delivery::{Attempt, Loaded, PartResult};
+use crate::db::attempts::{Attempt, Loaded, PartResult};
 use crate::effect::{Hint, Outcome, Part, PartState, fingerprint, piece_key};
 use crate::kinds::{Destination, Message, Parcel, Recovery, Rendered};
 

@@ -8,9 +8,9 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::lease;
-use crate::batch::{self, Batches, Caller};
-use crate::db::Link;
-use crate::db::delivery::{self, ClaimRequest, Loaded, Recorded, Report};
+use crate::batch::{self, Batcher, Batches};
+use crate::db::Session;
+use crate::db::attempts::{self, AttemptRecord, ClaimRequest, Loaded, Recorded};
 use crate::effect::Hint;
 use crate::reconnect::Reconnect;
 
@@ -28,25 +28,25 @@ const BREATHER: Duration = Duration::from_millis(6);
 const RECORD_AGAIN: Duration = Duration::from_millis(100);
 
 pub struct Store {
-    small: Caller<Hint, Loaded>,
-    large: Caller<Hint, Loaded>,
-    claims: Caller<ClaimRequest, i64>,
-    first_tries: Caller<Arc<Report>, ()>,
-    reports: Caller<Arc<Report>, Recorded>,
+    small: Batcher<Hint, Loaded>,
+    large: Batcher<Hint, Loaded>,
+    claims: Batcher<ClaimRequest, i64>,
+    first_tries: Batcher<Arc<AttemptRecord>, ()>,
+    records: Batcher<Arc<AttemptRecord>, Recorded>,
     reachable: watch::Receiver<bool>,
 }
 
 impl Store {
     /// The loops end when the store is dropped.
     pub fn open(database: &PgConnectOptions, name: &str, loops: &mut JoinSet<()>) -> Self {
-        let link = |timeout| Link::new(database, timeout);
+        let session = |timeout| Session::new(database, timeout);
         let (reached, reachable) = watch::channel(false);
         Self {
-            small: start(loops, |batches| load(link(TIMEOUT), batches, MOST)),
-            large: start(loops, |batches| load(link(LARGE_TIMEOUT), batches, 4)),
-            claims: start(loops, |batches| lease::keep(link(TIMEOUT), name.into(), batches, reached)),
-            first_tries: start(loops, |batches| record_sent(link(TIMEOUT), batches)),
-            reports: start(loops, |batches| record(link(2 * TIMEOUT), batches)),
+            small: start(loops, |batches| load(session(TIMEOUT), batches, MOST)),
+            large: start(loops, |batches| load(session(LARGE_TIMEOUT), batches, 4)),
+            claims: start(loops, |batches| lease::keep(session(TIMEOUT), name.into(), batches, reached)),
+            first_tries: start(loops, |batches| record_sent(session(TIMEOUT), batches)),
+            records: start(loops, |batches| record(session(2 * TIMEOUT), batches)),
             reachable,
         }
     }
@@ -66,14 +66,14 @@ impl Store {
     }
 
     /// Whether that was recorded. If not, [`Self::record`] does it.
-    pub async fn record_sent(&self, sent: Arc<Report>) -> bool {
+    pub async fn record_sent(&self, sent: Arc<AttemptRecord>) -> bool {
         self.first_tries.ask(sent).await.is_some()
     }
 
-    /// Keeps the report until the database has it. Gives the effect's state, and whether its destination has closed.
-    pub async fn record(&self, report: Arc<Report>) -> (String, bool) {
+    /// Keeps the record until the database has it. Gives the effect's state, and whether its destination has closed.
+    pub async fn record(&self, record: Arc<AttemptRecord>) -> (String, bool) {
         loop {
-            if let Some(Recorded { state: Some(state), closed }) = self.reports.ask(report.clone()).await {
+            if let Some(Recorded { state: Some(state), closed }) = self.records.ask(record.clone()).await {
                 return (state, closed);
             }
             tokio::time::sleep(RECORD_AGAIN).await;
@@ -81,7 +81,7 @@ impl Store {
     }
 }
 
-fn start<Q, A, F>(loops: &mut JoinSet<()>, serve: impl FnOnce(Batches<Q, A>) -> F) -> Caller<Q, A>
+fn start<Q, A, F>(loops: &mut JoinSet<()>, serve: impl FnOnce(Batches<Q, A>) -> F) -> Batcher<Q, A>
 where
     F: Future<Output = ()> + Send + 'static,
 {
@@ -90,10 +90,10 @@ where
     caller
 }
 
-async fn load(mut link: Link, mut batches: Batches<Hint, Loaded>, most: usize) {
+async fn load(mut session: Session, mut batches: Batches<Hint, Loaded>, most: usize) {
     let mut reconnect = Reconnect::default();
     while let Some((hints, replies)) = batches.next(most).await {
-        match delivery::load(&mut link, &hints).await {
+        match attempts::load(&mut session, &hints).await {
             Ok(rows) => {
                 let mut replies: Vec<_> = replies.into_iter().map(Some).collect();
                 for (nth, row) in rows {
@@ -105,10 +105,10 @@ async fn load(mut link: Link, mut batches: Batches<Hint, Loaded>, most: usize) {
     }
 }
 
-async fn record_sent(mut link: Link, mut batches: Batches<Arc<Report>, ()>) {
+async fn record_sent(mut session: Session, mut batches: Batches<Arc<AttemptRecord>, ()>) {
     let mut reconnect = Reconnect::default();
     while let Some((sent, replies)) = batches.next(MOST).await {
-        match delivery::record_sent(&mut link, &sent).await {
+        match attempts::record_sent(&mut session, &sent).await {
             Ok(ended) => {
                 for (reply, _) in replies.into_iter().zip(ended).filter(|(_, ended)| *ended) {
                     reply.send(()).ok();
@@ -122,16 +122,16 @@ async fn record_sent(mut link: Link, mut batches: Batches<Arc<Report>, ()>) {
     }
 }
 
-async fn record(mut link: Link, mut batches: Batches<Arc<Report>, Recorded>) {
+async fn record(mut session: Session, mut batches: Batches<Arc<AttemptRecord>, Recorded>) {
     let mut reconnect = Reconnect::default();
     let mut most = 128;
-    while let Some((reports, replies)) = batches.next(most).await {
-        match delivery::record(&mut link, &reports).await {
+    while let Some((records, replies)) = batches.next(most).await {
+        match attempts::record(&mut session, &records).await {
             Ok(answers) => {
                 answers.into_iter().zip(replies).for_each(|(answer, reply)| drop(reply.send(answer)));
                 most = (2 * most).min(128);
             }
-            // One report that Postgres will not take must not keep the others out.
+            // One record that Postgres will not take must not keep the others out.
             Err(error) => {
                 most = 1;
                 reconnect.after(&error).await;

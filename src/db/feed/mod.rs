@@ -9,11 +9,11 @@ use anyhow::{Context, Result};
 use sqlx::FromRow;
 use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions, PgRow};
 
-use super::link::{self, Statement, column};
-use super::{Failure, LEASE};
+use super::session::{self, Statement, column};
+use super::{DbError, LEASE};
 use crate::effect::Hint;
 use rows::Paged;
-pub use rows::{Cursor, Ending, Entry, FlowId, Head, Limits, News, Page, Sighting};
+pub use rows::{Cursor, Ending, Entry, FlowId, Head, Limits, News, PageRequest, Sighting};
 use snapshot::Snapshot;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -37,10 +37,10 @@ impl Feed {
             PgPoolOptions::new().max_connections(1).acquire_timeout(TIMEOUT).max_lifetime(None).idle_timeout(None);
         // A pool hides why it cannot connect.
         super::connect(options).await?;
-        let mut session = PgListener::connect_with(&pool.connect_lazy_with(options.clone())).await.map_err(Failure)?;
+        let mut session = PgListener::connect_with(&pool.connect_lazy_with(options.clone())).await.map_err(DbError)?;
         // A new session would not hold the lead.
         session.eager_reconnect(false);
-        link::tune(&mut session, TIMEOUT).await?;
+        session::tune(&mut session, TIMEOUT).await?;
         let mut feed = Self { session, seen: Snapshot::default() };
         // Postgres ends the session of a relay that freezes, and so passes on the lead.
         let expire =
@@ -53,7 +53,7 @@ impl Feed {
     pub async fn try_lead(&mut self) -> Result<Option<News>> {
         let lead = sqlx::query("select pg_try_advisory_lock(x'73656e646f6e6302'::bigint), pg_current_snapshot()::text");
         let Some((true, snapshot)) = self.rows::<(bool, String)>(lead).await?.pop() else { return Ok(None) };
-        tokio::time::timeout(TIMEOUT, self.session.listen("sendonce")).await?.map_err(Failure)?;
+        tokio::time::timeout(TIMEOUT, self.session.listen("sendonce")).await?.map_err(DbError)?;
         // One step from each flow to the next, however long they are.
         let flows = sqlx::query(
             "with recursive flows as (
@@ -109,7 +109,7 @@ impl Feed {
     /// Waits for a notification, and says whether one came.
     pub async fn notified(&mut self, patience: Duration) -> Result<bool> {
         let Ok(notification) = tokio::time::timeout(patience, self.session.try_recv()).await else { return Ok(false) };
-        notification.map_err(Failure).context("Postgres")?.context("Postgres closed the relay's connection")?;
+        notification.map_err(DbError).context("Postgres")?.context("Postgres closed the relay's connection")?;
         while self.session.next_buffered().is_some() {}
         Ok(true)
     }
@@ -117,7 +117,7 @@ impl Feed {
     /// Reads the pages, leaving out most of the lanes in `skip`.
     ///
     /// A sample of them gets through, which fills a page after about 131,000 rows, so that no lane is too long to pass in time.
-    pub async fn pages(&mut self, pages: &[Page], skip: &[i64]) -> Result<Vec<Vec<Entry>>> {
+    pub async fn pages(&mut self, pages: &[PageRequest], skip: &[i64]) -> Result<Vec<Vec<Entry>>> {
         let statement = sqlx::query(
             "select p.nth, q.*
              from unnest($1::int4[], $2::text[], $3::bool[], $4::bool[], $5::int8[], $6::int8[], $7::int8[])
@@ -205,6 +205,6 @@ impl Feed {
     }
 
     async fn rows<T: for<'r> FromRow<'r, PgRow>>(&mut self, statement: Statement<'_>) -> Result<Vec<T>> {
-        link::rows(&mut self.session, TIMEOUT, statement).await
+        session::rows(&mut self.session, TIMEOUT, statement).await
     }
 }

@@ -7,7 +7,7 @@ use sqlx::FromRow;
 use sqlx::postgres::PgRow;
 use uuid::Uuid;
 
-use crate::db::link::Columns;
+use crate::db::session::Columns;
 use crate::effect::{Hint, State};
 
 /// One tenant's ready effects of one sort at one destination, in the order in which they became ready.
@@ -42,7 +42,7 @@ impl Entry {
 
 /// A request for the next entries of a flow.
 #[derive(Clone, Debug)]
-pub struct Page {
+pub struct PageRequest {
     pub flow: FlowId,
     pub after: Cursor,
     pub limit: usize,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 use sqlx::types::Json;
 
-use super::{Failure, LEASE};
+use super::{DbError, LEASE};
 use crate::effect::State;
 pub use why::Why;
 
@@ -120,7 +120,7 @@ pub struct Process {
 }
 
 /// Commit afterwards: where no relay runs, the first to ask counts a long queue for the others.
-pub async fn read(db: &mut PgConnection, audience: Audience<'_>) -> Result<Status, Failure> {
+pub async fn read(db: &mut PgConnection, audience: Audience<'_>) -> Result<Status, DbError> {
     let restricted = |audience: &'static str, token: Option<Vec<u8>>| {
         sqlx::query_scalar("select jsonb_strip_nulls(sendonce.status($1, $2))").bind(audience).bind(token)
     };
@@ -130,7 +130,7 @@ pub async fn read(db: &mut PgConnection, audience: Audience<'_>) -> Result<Statu
         Audience::Operator(hash) => restricted("operator", Some(hash.to_vec())),
         Audience::Public => restricted("public", None),
     };
-    let Json::<Status>(mut status) = query.persistent(false).fetch_one(db).await.map_err(Failure)?;
+    let Json::<Status>(mut status) = query.persistent(false).fetch_one(db).await.map_err(DbError)?;
 
     for state in State::ALL {
         status.counts.0.entry(state).or_default();

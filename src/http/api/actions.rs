@@ -104,7 +104,8 @@ async fn act(call: Call, key: Uuid, action: Action, by: Option<String>) -> Resul
     // A client's word never takes the token's place in the history.
     let actor = call.caller.actor() + &by.map(|by| format!(" for {by}")).unwrap_or_default();
     let mut transaction = call.begin().await?;
-    let acted = effects::act(&mut transaction, effects::Scope::Tenant, &[key], action, Some(&actor)).await?.remove(0);
+    let acted =
+        effects::act(&mut transaction, effects::Visibility::Tenant, &[key], action, Some(&actor)).await?.remove(0);
     transaction.commit().await?;
     let state = acted.state.ok_or_else(|| Problem::missing("effect"))?;
     match acted.skipped(action).filter(|_| (action, state) != (Action::Cancel, State::Cancelled)) {

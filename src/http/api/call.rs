@@ -12,7 +12,7 @@ use sqlx::PgTransaction;
 use super::body::{self, Share};
 use crate::db::effects::Action;
 use crate::db::request;
-use crate::db::tokens::{Caller, Scope};
+use crate::db::tokens::{Caller, Permission};
 use crate::http::{App, Problem, auth};
 
 /// A request whose token is a tenant's, and whose scope has yet to be checked.
@@ -44,7 +44,7 @@ impl FromRequest<Arc<App>> for Unchecked {
 }
 
 impl Unchecked {
-    pub fn require(self, scope: Scope) -> Result<Call, Problem> {
+    pub fn require(self, scope: Permission) -> Result<Call, Problem> {
         auth::require(&self.0.caller, scope).map(|()| self.0)
     }
 

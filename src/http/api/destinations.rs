@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 use super::body::SMALL;
 use super::call::{Call, Unchecked};
 use crate::db::destinations::{self, Manager, Usable};
-use crate::db::tokens::Scope;
+use crate::db::tokens::Permission;
 use crate::http::Problem;
 
 #[derive(Serialize, ToSchema)]
@@ -41,7 +41,7 @@ pub struct Removed {
     responses((status = OK, description = "By name", body = Destinations))
 )]
 pub async fn list_destinations(call: Unchecked) -> Result<Json<Destinations>, Problem> {
-    let mut transaction = call.require(Scope::Read)?.begin().await?;
+    let mut transaction = call.require(Permission::Read)?.begin().await?;
     Ok(Json(Destinations { destinations: destinations::usable(&mut *transaction).await? }))
 }
 
@@ -54,7 +54,7 @@ pub async fn list_destinations(call: Unchecked) -> Result<Json<Destinations>, Pr
     responses((status = OK, description = "The tenant's own, else the shared one", body = Usable))
 )]
 pub async fn get_destination(call: Unchecked) -> Result<Json<Usable>, Problem> {
-    let mut call = call.require(Scope::Read)?;
+    let mut call = call.require(Permission::Read)?;
     let name: String = call.path().await?;
     find(&call, &name).await
 }
@@ -68,7 +68,7 @@ pub async fn get_destination(call: Unchecked) -> Result<Json<Usable>, Problem> {
     responses((status = OK, description = "Stored", body = Usable))
 )]
 pub async fn set_destination(call: Unchecked) -> Result<Json<Usable>, Problem> {
-    let mut call = call.require(Scope::Manage)?;
+    let mut call = call.require(Permission::Manage)?;
     if !call.app.config.keys.can_seal() {
         let why = "tenants' own destinations are off until the operator sets SENDONCE_SECRET_KEY";
         return Err(Problem::new(StatusCode::FORBIDDEN, why));
@@ -93,7 +93,7 @@ pub async fn set_destination(call: Unchecked) -> Result<Json<Usable>, Problem> {
     responses((status = OK, description = "Removed", body = Removed))
 )]
 pub async fn remove_destination(call: Unchecked) -> Result<Json<Removed>, Problem> {
-    let mut call = call.require(Scope::Manage)?;
+    let mut call = call.require(Permission::Manage)?;
     let name: String = call.path().await?;
     let ended = destinations::remove(&call.app.pool, Manager::Token(&call.caller.hash), &name).await?;
     Ok(Json(Removed { ended: ended.ok_or_else(|| Problem::missing("destination of its own"))? }))

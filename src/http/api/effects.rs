@@ -7,9 +7,9 @@ use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
 use super::call::Unchecked;
-use crate::db::effects::Scope::Tenant;
+use crate::db::effects::Visibility::Tenant;
 use crate::db::effects::{self, Attempt, Effect, Filter, Row};
-use crate::db::tokens::Scope;
+use crate::db::tokens::Permission;
 use crate::effect::State;
 use crate::http::Problem;
 
@@ -56,7 +56,7 @@ pub struct Attempts {
     responses((status = OK, description = "Newest first", body = Effects))
 )]
 pub async fn list_effects(call: Unchecked) -> Result<Json<Effects>, Problem> {
-    let call = call.require(Scope::Read)?;
+    let call = call.require(Permission::Read)?;
     let Search { state, destination, turn, since, until, limit, cursor } = call.query()?;
     let limit = limit.unwrap_or(100);
     if !(1..=1000).contains(&limit) {
@@ -83,7 +83,7 @@ pub async fn list_effects(call: Unchecked) -> Result<Json<Effects>, Problem> {
     responses((status = OK, description = "Its row in `sendonce.effects`", body = Effect))
 )]
 pub async fn get_effect(call: Unchecked) -> Result<Json<Effect>, Problem> {
-    let mut call = call.require(Scope::Read)?;
+    let mut call = call.require(Permission::Read)?;
     let Keyed { key } = call.path().await?;
     effects::get(&mut *call.begin().await?, Tenant, key).await?.map(Json).ok_or_else(|| Problem::missing("effect"))
 }
@@ -96,7 +96,7 @@ pub async fn get_effect(call: Unchecked) -> Result<Json<Effect>, Problem> {
     responses((status = OK, description = "The latest thousand, oldest first", body = Attempts))
 )]
 pub async fn list_attempts(call: Unchecked) -> Result<Json<Attempts>, Problem> {
-    let mut call = call.require(Scope::Read)?;
+    let mut call = call.require(Permission::Read)?;
     let Keyed { key } = call.path().await?;
     let db = &mut *call.begin().await?;
     effects::row(db, key).await?.ok_or_else(|| Problem::missing("effect"))?;

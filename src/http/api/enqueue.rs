@@ -14,7 +14,7 @@ use super::body::LARGEST;
 use super::call::Unchecked;
 use crate::client::{self, Effect, Enqueued, Outcome};
 use crate::db::request;
-use crate::db::tokens::{Caller, Scope};
+use crate::db::tokens::{Caller, Permission};
 use crate::http::{App, Problem};
 use crate::kinds::{self, Message};
 
@@ -48,7 +48,7 @@ pub struct Answers {
     responses((status = OK, description = "Committed", body = Answers))
 )]
 pub async fn enqueue(call: Unchecked) -> Result<Json<Answers>, Problem> {
-    let mut call = call.require(Scope::Send)?;
+    let mut call = call.require(Permission::Send)?;
     let turn: String = call.path().await?;
     let Batch { mut effects, finish } = call.json(LARGEST).await?;
     // A tracer's mistake is no reason to refuse a message.

@@ -13,7 +13,7 @@ use uuid::Uuid;
 use super::body::SMALL;
 use super::call::Unchecked;
 use crate::client::turns::{self, Begun, Recovered};
-use crate::db::tokens::Scope;
+use crate::db::tokens::Permission;
 use crate::db::turn_list::{self, Turn, TurnState};
 use crate::http::Problem;
 
@@ -107,7 +107,7 @@ pub struct Turns {
     responses((status = OK, description = "Only `started` comes with a token", body = Begun))
 )]
 pub async fn begin_turn(call: Unchecked) -> Result<Json<Begun>, Problem> {
-    let mut call = call.require(Scope::Send)?;
+    let mut call = call.require(Permission::Send)?;
     let (Named { turn }, Begin { input, lease }) = (call.path().await?, call.json(WITH_VALUE).await?);
     let mut transaction = call.begin().await?;
     let begun = turns::begin(&mut *transaction, &turn, input, lease.unwrap_or(Duration::from_secs(60))).await?;
@@ -123,7 +123,7 @@ pub async fn begin_turn(call: Unchecked) -> Result<Json<Begun>, Problem> {
     responses((status = OK, description = "Renewed", body = Renewed))
 )]
 pub async fn renew_turn(call: Unchecked) -> Result<Json<Renewed>, Problem> {
-    let mut call = call.require(Scope::Send)?;
+    let mut call = call.require(Permission::Send)?;
     let (Named { turn }, Held { token }) = (call.path().await?, call.json(SMALL).await?);
     let mut transaction = call.begin().await?;
     let lease_ends_at = turns::renew(&mut *transaction, &turn, token).await?;
@@ -139,7 +139,7 @@ pub async fn renew_turn(call: Unchecked) -> Result<Json<Renewed>, Problem> {
     responses((status = NO_CONTENT, description = "Finished"))
 )]
 pub async fn finish_turn(call: Unchecked) -> Result<StatusCode, Problem> {
-    let mut call = call.require(Scope::Send)?;
+    let mut call = call.require(Permission::Send)?;
     let (Named { turn }, Held { token }) = (call.path().await?, call.json(SMALL).await?);
     let mut transaction = call.begin().await?;
     turns::finish(&mut *transaction, &turn, token).await?;
@@ -155,7 +155,7 @@ pub async fn finish_turn(call: Unchecked) -> Result<StatusCode, Problem> {
     responses((status = OK, description = "Each is now the caller's alone", body = TakenOver))
 )]
 pub async fn recover_turns(call: Unchecked) -> Result<Json<TakenOver>, Problem> {
-    let mut call = call.require(Scope::Send)?;
+    let mut call = call.require(Permission::Send)?;
     let max = call.json::<Recover>(SMALL).await?.max.unwrap_or(10);
     if !(1..=100).contains(&max) {
         return Err(Problem::invalid("expected 1 to 100").at("max"));
@@ -189,7 +189,7 @@ pub async fn dismiss_turn(call: Unchecked) -> Result<StatusCode, Problem> {
 }
 
 async fn settle(call: Unchecked, again: bool) -> Result<StatusCode, Problem> {
-    let mut call = call.require(Scope::Resolve)?;
+    let mut call = call.require(Permission::Resolve)?;
     let (Named { turn }, mut db) = (call.path().await?, call.begin().await?);
     let done = if again { turns::retry(&mut *db, &turn).await? } else { turns::dismiss(&mut *db, &turn).await? };
     db.commit().await?;
@@ -204,7 +204,7 @@ async fn settle(call: Unchecked, again: bool) -> Result<StatusCode, Problem> {
     responses((status = OK, description = "Go on with this value", body = Remembered))
 )]
 pub async fn remember(call: Unchecked) -> Result<Json<Remembered>, Problem> {
-    let mut call = call.require(Scope::Send)?;
+    let mut call = call.require(Permission::Send)?;
     let (Memory { turn, name }, Remembered { value }) = (call.path().await?, call.json(WITH_VALUE).await?);
     let mut transaction = call.begin().await?;
     let value = turns::remember(&mut *transaction, &turn, &name, value).await?;
@@ -220,7 +220,7 @@ pub async fn remember(call: Unchecked) -> Result<Json<Remembered>, Problem> {
     responses((status = OK, description = "The first value", body = Remembered))
 )]
 pub async fn recall(call: Unchecked) -> Result<Json<Remembered>, Problem> {
-    let mut call = call.require(Scope::Read)?;
+    let mut call = call.require(Permission::Read)?;
     let Memory { turn, name } = call.path().await?;
     let value = turns::recall(&mut *call.begin().await?, &turn, &name).await?;
     value.map(|value| Json(Remembered { value })).ok_or_else(|| Problem::missing("memory"))
@@ -234,7 +234,7 @@ pub async fn recall(call: Unchecked) -> Result<Json<Remembered>, Problem> {
     responses((status = OK, description = "Up to 100, by name", body = Turns))
 )]
 pub async fn list_turns(call: Unchecked) -> Result<Json<Turns>, Problem> {
-    let call = call.require(Scope::Read)?;
+    let call = call.require(Permission::Read)?;
     let Filter { turn, state, cursor } = call.query()?;
     let turns = turn_list::page(&mut *call.begin().await?, turn.as_deref(), state, cursor.as_deref(), PAGE).await?;
     let next = turns.get(PAGE as usize - 1).map(|last| last.turn.clone());

@@ -9,7 +9,7 @@ use super::lists::{PAGE, Search};
 use super::page::{Frame, Refusal, render};
 use super::session::Visit;
 use super::words;
-use crate::db::effects::{self, Acted, Action, Row, Scope};
+use crate::db::effects::{self, Acted, Action, Row, Visibility};
 use crate::effect::State;
 use crate::http::{Problem, auth};
 
@@ -145,7 +145,7 @@ pub async fn confirm(visit: Visit, Form(fields): Form<Fields>) -> Result<Respons
     if field(&fields, "all") == "on" {
         let search =
             Search { state: state.clone(), destination: destination.into(), turn: turn.into(), ..Search::default() };
-        keys = effects::keys(&mut db, Scope::Tenant, &search.filter()?).await?;
+        keys = effects::keys(&mut db, Visibility::Tenant, &search.filter()?).await?;
     }
     let left_over = keys.len().saturating_sub(MOST_AT_ONCE);
     keys.truncate(MOST_AT_ONCE);
@@ -176,7 +176,7 @@ struct DonePage {
 pub async fn act(visit: Visit, Form(fields): Form<Fields>) -> Result<Response, Refusal> {
     let (offer, keys) = read(&visit, &fields)?;
     let mut db = visit.begin().await?;
-    let mut acted = effects::act(&mut db, Scope::Tenant, &keys, offer.action, Some(&visit.caller.actor())).await?;
+    let mut acted = effects::act(&mut db, Visibility::Tenant, &keys, offer.action, Some(&visit.caller.actor())).await?;
     db.commit().await?;
     acted.sort_by_key(|acted| acted.done);
     let done = acted.iter().filter(|acted| acted.done).count();

@@ -13,7 +13,7 @@ use super::message::{self, Preview};
 use super::page::{Frame, Refusal, render};
 use super::session::Visit;
 use super::words;
-use crate::db::effects::{self, Attempt, Effect, Row, Scope};
+use crate::db::effects::{self, Attempt, Effect, Row, Visibility};
 use crate::effect::{Part, State};
 use crate::http::Problem;
 
@@ -79,7 +79,7 @@ fn tell(attempt: &Attempt) -> (String, &'static str) {
 pub async fn show(visit: Visit, Path(key): Path<Uuid>) -> Result<Response, Refusal> {
     let mut db = visit.begin().await?;
     let Effect { row, message } = get(&mut db, key).await?;
-    let mut timeline = effects::attempts(&mut db, Scope::Tenant, key).await?;
+    let mut timeline = effects::attempts(&mut db, Visibility::Tenant, key).await?;
     drop(db);
     let has_earlier = timeline.drain(..timeline.len().saturating_sub(MOST_EVENTS)).count() > 0;
     let message = aside(move || message.map(|json| Preview::new(json.get()))).await?;
@@ -102,7 +102,7 @@ pub async fn download(visit: Visit, Path(key): Path<Uuid>) -> Result<Response, R
 }
 
 async fn get(db: &mut PgConnection, key: Uuid) -> Result<Effect, Refusal> {
-    effects::get(db, Scope::Tenant, key).await?.ok_or_else(|| missing("there is no effect with this key"))
+    effects::get(db, Visibility::Tenant, key).await?.ok_or_else(|| missing("there is no effect with this key"))
 }
 
 pub fn missing(what: &str) -> Refusal {

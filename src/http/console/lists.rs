@@ -11,7 +11,7 @@ use super::effect::missing;
 use super::page::{Frame, INBOXES, Refusal, link, render};
 use super::session::Visit;
 use super::{overview, words};
-use crate::db::effects::{self, Filter, Row, Scope};
+use crate::db::effects::{self, Filter, Row, Visibility};
 use crate::db::tokens;
 use crate::effect::State;
 use crate::http::Problem;
@@ -94,7 +94,7 @@ async fn list(
         Some(key) => effects::row(&mut db, key).await?.map(|row| row.id),
         None => None,
     };
-    let page = effects::list(&mut db, Scope::Tenant, &filter, before, PAGE).await?;
+    let page = effects::list(&mut db, Visibility::Tenant, &filter, before, PAGE).await?;
     Ok(render(&ListPage { frame, search, purpose, has_more: page.next.is_some(), rows: page.effects, offers }))
 }
 

@@ -18,7 +18,7 @@ use sqlx::PgTransaction;
 use super::page::{Refusal, link, render};
 use super::words;
 use crate::db::request;
-use crate::db::tokens::{self, Caller, Scope};
+use crate::db::tokens::{self, Caller, Permission};
 use crate::http::{App, Problem, auth};
 
 const NAME: &str = "sendonce_token";
@@ -89,7 +89,7 @@ impl Visit {
 
 async fn admit(app: &App, token: &str) -> Result<Arc<Caller>, Problem> {
     let caller = app.gate.admit(token).await?;
-    auth::require(&caller, Scope::Read).map(|()| caller)
+    auth::require(&caller, Permission::Read).map(|()| caller)
 }
 
 fn cookie(headers: &HeaderMap) -> Option<&str> {

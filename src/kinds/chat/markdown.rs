@@ -13,7 +13,7 @@ const INDENT_LIMIT: usize = 8;
 /// Gives what the reader is to see, and the marks on it.
 pub fn parse(source: &str) -> (String, Vec<Span>) {
     let options = Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TABLES | Options::ENABLE_TASKLISTS;
-    let mut page = Page { source, ..Page::default() };
+    let mut document = Document { source, ..Document::default() };
     let bare: Vec<_> = addresses::find(source, 0).filter(|span| !source[..span.range.start].ends_with("](")).collect();
     let is_bare =
         |at| bare.get(bare.partition_point(|span| span.range.end <= at)).is_some_and(|span| span.range.start < at);
@@ -27,33 +27,33 @@ pub fn parse(source: &str) -> (String, Vec<Span>) {
         };
         // The parser gives a run of text in several events, and an address may lie across them.
         if !matches!(event, Event::Text(_)) {
-            page.find_addresses();
+            document.find_addresses();
         }
         match event {
-            Event::Start(tag) => page.start(tag),
-            Event::End(tag) => page.end(tag, range),
-            Event::InlineHtml(html) if matches!(&*html, "<br>" | "<br/>" | "<br />") => page.write("\n"),
+            Event::Start(tag) => document.start(tag),
+            Event::End(tag) => document.end(tag, range),
+            Event::InlineHtml(html) if matches!(&*html, "<br>" | "<br/>" | "<br />") => document.write("\n"),
             // HTML is shown, not obeyed: in an agent's prose, `Vec<String>` is likelier than a tag.
-            Event::Text(text) | Event::Html(text) | Event::InlineHtml(text) => page.write(&text),
+            Event::Text(text) | Event::Html(text) | Event::InlineHtml(text) => document.write(&text),
             Event::Code(code) => {
-                page.open(Some(Mark::Code));
-                page.write(&code);
-                page.close();
+                document.open(Some(Mark::Code));
+                document.write(&code);
+                document.close();
             }
-            Event::SoftBreak | Event::HardBreak => page.end_line(1),
+            Event::SoftBreak | Event::HardBreak => document.end_line(1),
             Event::Rule => {
-                page.end_block();
-                page.write("———");
-                page.end_block();
+                document.end_block();
+                document.write("———");
+                document.end_block();
             }
             Event::TaskListMarker(done) => {
-                page.write(if done { "☑ " } else { "☐ " });
-                page.after_marker = true;
+                document.write(if done { "☑ " } else { "☐ " });
+                document.after_marker = true;
             }
             Event::InlineMath(_) | Event::DisplayMath(_) | Event::FootnoteReference(_) => unreachable!("not enabled"),
         }
     }
-    (page.text, page.spans)
+    (document.text, document.spans)
 }
 
 /// The characters that made an emphasis, as text.
@@ -68,7 +68,7 @@ fn marker<'a>(tag: TagEnd, source: &'a str, range: &Range<usize>) -> Option<Even
 }
 
 #[derive(Default)]
-struct Page<'a> {
+struct Document<'a> {
     source: &'a str,
     text: String,
     spans: Vec<Span>,
@@ -94,7 +94,7 @@ struct Page<'a> {
     cell_end: Option<usize>,
 }
 
-impl<'a> Page<'a> {
+impl<'a> Document<'a> {
     fn start(&mut self, tag: Tag<'a>) {
         match tag {
             Tag::Paragraph | Tag::HtmlBlock | Tag::Table(_) if !self.after_marker => self.end_block(),

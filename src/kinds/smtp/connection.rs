@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use lettre::transport::smtp::client::AsyncSmtpConnection;
 use lettre::transport::smtp::response::Response;
 
-use super::reply::Failure;
+use super::reply::SmtpError;
 use super::wire::Cork;
 use crate::kinds::Parcel;
 
@@ -57,7 +57,7 @@ impl Offer {
 
 impl Connection {
     /// Begins a transaction. [`Self::rcpt`] must follow for each recipient in turn, and then [`Self::data`] or [`Self::reset`].
-    pub async fn mail(&mut self, parcel: &Parcel) -> Result<(), Failure> {
+    pub async fn mail(&mut self, parcel: &Parcel) -> Result<(), SmtpError> {
         let options = if needs_utf8(parcel) { " SMTPUTF8 BODY=8BITMIME" } else { "" };
         let mail = format!("MAIL FROM:<{}>{options}\r\n", parcel.from);
         if self.offer.pipelining {
@@ -65,17 +65,17 @@ impl Connection {
             // Polled once, a command is written and then waits for its reply, so it can end only by failing.
             let write = |command| self.smtp.command(command).now_or_never().is_none();
             if !self.cork.hold(|| commands.chain([DATA.into()]).all(write)) {
-                return Err(Failure::Lost("the server spoke out of turn".into()));
+                return Err(SmtpError::Lost("the server spoke out of turn".into()));
             }
         }
         expect(2, self.step(|| mail).await?).map(drop)
     }
 
-    pub async fn rcpt(&mut self, address: &str) -> Result<(), Failure> {
+    pub async fn rcpt(&mut self, address: &str) -> Result<(), SmtpError> {
         expect(2, self.step(|| rcpt(address)).await?).map(drop)
     }
 
-    pub async fn data(&mut self) -> Result<(), Failure> {
+    pub async fn data(&mut self) -> Result<(), SmtpError> {
         expect(3, self.step(|| DATA).await?).map(drop)
     }
 
@@ -89,7 +89,7 @@ impl Connection {
     }
 
     /// Writes the mail and the final dot, and gives the server's words of acceptance.
-    pub async fn body(&mut self, blocks: impl Iterator<Item = &[u8]>) -> Result<String, Failure> {
+    pub async fn body(&mut self, blocks: impl Iterator<Item = &[u8]>) -> Result<String, SmtpError> {
         let reply = expect(2, self.smtp.message_iter(blocks).await?)?;
         Ok(format!("{} {}", reply.code(), reply.first_line().unwrap_or_default()))
     }
@@ -99,7 +99,7 @@ impl Connection {
     }
 
     /// Reads the reply to a command, first writing it unless [`Self::mail`] already has.
-    async fn step<C: Display>(&mut self, command: impl FnOnce() -> C) -> Result<Response, Failure> {
+    async fn step<C: Display>(&mut self, command: impl FnOnce() -> C) -> Result<Response, SmtpError> {
         Ok(if self.offer.pipelining { self.smtp.read_response().await? } else { self.smtp.command(command()).await? })
     }
 }
@@ -113,9 +113,9 @@ fn needs_utf8(parcel: &Parcel) -> bool {
 }
 
 /// lettre passes any 2xx or 3xx, but one of the wrong class is the reply to some other command.
-fn expect(class: u16, reply: Response) -> Result<Response, Failure> {
+fn expect(class: u16, reply: Response) -> Result<Response, SmtpError> {
     match u16::from(reply.code()) {
         code if code / 100 == class => Ok(reply),
-        code => Err(Failure::Lost(format!("unexpected reply {code}"))),
+        code => Err(SmtpError::Lost(format!("unexpected reply {code}"))),
     }
 }

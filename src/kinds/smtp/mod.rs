@@ -17,7 +17,7 @@ use super::{Family, Kind, Message, Parcel, Prepared, Ready, Rendered, Sender};
 use crate::config::Settings;
 use crate::effect::{Outcome, Receipt};
 use connection::Connection;
-use reply::{Failure, Step};
+use reply::{SmtpError, Step};
 use server::Server;
 
 /// RFC 5321 gives a server ten minutes to answer the final dot. A shorter wait would make doubt of mere slowness.
@@ -124,7 +124,7 @@ impl Smtp {
         parcel.from.eq_ignore_ascii_case(self.senders.usual().email.as_ref())
     }
 
-    fn outcome(&self, step: Step, failure: &Failure) -> Outcome {
+    fn outcome(&self, step: Step, failure: &SmtpError) -> Outcome {
         reply::meaning(step, failure)(format!("{} (at {})", self.server.quote(failure.to_string()), step.name()))
     }
 }

@@ -13,7 +13,7 @@ const QUOTA_WORDS: &[&str] = &["SubmissionQuotaExceeded", "Submission.Exception:
 
 /// Anything but the reply that lets the dialogue go on.
 #[derive(Debug)]
-pub enum Failure {
+pub enum SmtpError {
     /// A reply of 4xx or 5xx.
     Negative { code: u16, text: String },
     /// The connection broke, or the server made no sense.
@@ -35,8 +35,8 @@ pub enum Step {
 }
 
 /// The outcome of a failure after which the mail is certainly not on its way.
-pub fn meaning(step: Step, failure: &Failure) -> fn(String) -> Outcome {
-    let Failure::Negative { code: code @ 500.., text } = failure else { return Outcome::Retry };
+pub fn meaning(step: Step, failure: &SmtpError) -> fn(String) -> Outcome {
+    let SmtpError::Negative { code: code @ 500.., text } = failure else { return Outcome::Retry };
     let enhanced = text.split(' ').next().unwrap_or_default();
     let is_quota = QUOTA_CODES.contains(&enhanced) || QUOTA_WORDS.iter().any(|words| text.contains(words));
     match (step, *code) {
@@ -65,7 +65,7 @@ impl Step {
     }
 }
 
-impl Failure {
+impl SmtpError {
     pub fn is_negative(&self) -> bool {
         matches!(self, Self::Negative { .. })
     }
@@ -87,7 +87,7 @@ impl Failure {
     }
 }
 
-impl From<smtp::Error> for Failure {
+impl From<smtp::Error> for SmtpError {
     fn from(error: smtp::Error) -> Self {
         let cause = error.source().map(ToString::to_string).unwrap_or_default();
         match error.status() {
@@ -98,7 +98,7 @@ impl From<smtp::Error> for Failure {
     }
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for SmtpError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Negative { code, text } => formatter.write_str(format!("{code} {text}").trim_end()),
@@ -107,7 +107,7 @@ impl fmt::Display for Failure {
     }
 }
 
-impl Error for Failure {}
+impl Error for SmtpError {}
 
 #[cfg(test)]
 mod tests {
@@ -139,7 +139,7 @@ mod tests {
             (Step::Body, 554, "5.2.2 mailbox full; STOREDRV.Submission.Exception:QuotaExceededException", broken),
             (Step::Body, 554, "5.2.0 STOREDRV.Submission.Exception:SendAsDeniedException", refused),
         ] {
-            let found = meaning(step, &Failure::Negative { code, text: text.into() });
+            let found = meaning(step, &SmtpError::Negative { code, text: text.into() });
             assert_eq!(found(text.into()), expected(text.into()));
         }
     }
@@ -150,14 +150,14 @@ mod tests {
         #[test]
         fn no_wording_makes_a_temporary_reply_final(code in 400..500u16, text in r"(5\.4\.5 |too many|\PC){0,9}") {
             for step in [Step::Mail { is_usual: true }, Step::Rcpt { is_usual: true }, Step::Data, Step::Body] {
-                let outcome = meaning(step, &Failure::Negative { code, text: text.clone() });
+                let outcome = meaning(step, &SmtpError::Negative { code, text: text.clone() });
                 prop_assert_eq!(outcome(String::new()), Outcome::Retry(String::new()));
             }
         }
 
         #[test]
         fn only_codes_are_kept_of_any_reply_to_a_login(code in 400..600u16, text in r"(5\.7\.8| |\PC|\r\n){0,200}") {
-            let kept = Failure::Negative { code, text }.without_text().to_string();
+            let kept = SmtpError::Negative { code, text }.without_text().to_string();
             prop_assert!(kept.bytes().all(|byte| b"0123456789.+ ".contains(&byte)), "{}", kept);
         }
     }

@@ -11,7 +11,7 @@ use secrecy::{ExposeSecret, SecretString};
 use url::{Host, Url};
 
 use super::connection::{Connection, Offer};
-use super::reply::Failure;
+use super::reply::SmtpError;
 use super::wire::{Cork, Wire};
 use crate::config::Settings;
 use crate::kinds::mail::excerpt;
@@ -87,22 +87,22 @@ impl Server {
             Security::Implicit(tls) => Box::new(Wire::new(tls.connect(&self.host, stream).await?, peer, cork.clone())),
             _ => Box::new(Wire::new(stream, peer, cork.clone())),
         };
-        let mut smtp = AsyncSmtpConnection::connect_with_transport(wire, &self.hello).await.map_err(Failure::from)?;
+        let mut smtp = AsyncSmtpConnection::connect_with_transport(wire, &self.hello).await.map_err(SmtpError::from)?;
         if let Security::StartTls(tls) = &self.security {
             if !smtp.can_starttls() {
                 bail!("the server does not offer STARTTLS (tls = \"none\" sends in the clear)");
             }
-            smtp.starttls(tls.clone(), &self.hello).await.map_err(Failure::from).context("STARTTLS failed")?;
+            smtp.starttls(tls.clone(), &self.hello).await.map_err(SmtpError::from).context("STARTTLS failed")?;
         }
         // lettre keeps neither PIPELINING nor SIZE from its own EHLO.
-        let offer = Offer::read(&smtp.command(Ehlo::new(self.hello.clone())).await.map_err(Failure::from)?);
+        let offer = Offer::read(&smtp.command(Ehlo::new(self.hello.clone())).await.map_err(SmtpError::from)?);
         if let Some(Login { username, password }) = &self.login {
             if smtp.server_info().get_auth_mechanism(MECHANISMS).is_none() {
                 bail!("the server offers neither AUTH PLAIN nor AUTH LOGIN");
             }
             let login =
                 smtp.auth(MECHANISMS, &Credentials::new(username.clone(), password.expose_secret().into())).await;
-            login.map_err(|error| anyhow!("authentication failed: {}", Failure::from(error).without_text()))?;
+            login.map_err(|error| anyhow!("authentication failed: {}", SmtpError::from(error).without_text()))?;
         }
         Ok(Connection { smtp, cork, offer })
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use uuid::Uuid;
 
-use crate::db::feed::{Cursor, Entry, FlowId, Head, Page, Sighting};
+use crate::db::feed::{Cursor, Entry, FlowId, Head, PageRequest, Sighting};
 use crate::effect::Hint;
 
 #[derive(Clone, Debug)]
@@ -102,7 +102,7 @@ impl Queue {
         self.flows.iter().filter(|(_, ready)| !ready.is_empty()).map(|(flow, _)| (flow.clone(), 0)).collect()
     }
 
-    pub fn page(&self, page: &Page, skip: &[i64]) -> Vec<Entry> {
+    pub fn page(&self, page: &PageRequest, skip: &[i64]) -> Vec<Entry> {
         let after = self.flows[&page.flow].range((page.after.0, page.after.1 + 1)..).map(|(_, id)| &self.rows[id]);
         let wanted = after.filter(|row| row.lane.is_none_or(|lane| !skip.contains(&lane) || row.id % 97 == 0));
         wanted.filter_map(Row::entry).take(page.limit).collect()

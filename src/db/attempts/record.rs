@@ -8,14 +8,14 @@ use crate::effect::{Hint, Outcome, Part, PartState, Receipt, Scope};
 
 /// How an attempt ended. Without a token, it ended before any claim.
 #[derive(Debug)]
-pub struct Report {
+pub struct AttemptRecord {
     pub hint: Hint,
     pub token: Option<i64>,
     pub attempt: Option<Arc<Attempt>>,
     pub results: Vec<PartResult>,
 }
 
-impl Report {
+impl AttemptRecord {
     pub fn went_well(&self) -> bool {
         self.results.iter().all(|result| result.receipt.is_some())
     }

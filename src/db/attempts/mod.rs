@@ -1,6 +1,6 @@
 //! The worker's statements: load, claim, record. Each takes whatever has piled up since the last.
 
-mod report;
+mod record;
 
 use std::sync::Arc;
 
@@ -11,9 +11,9 @@ use sqlx::FromRow;
 use sqlx::postgres::PgRow;
 use sqlx::types::Json;
 
-use super::link::{Columns, Link, column};
+use super::session::{Columns, Session, column};
 use crate::effect::{Hint, Part};
-pub use report::{Attempt, PartResult, Report};
+pub use record::{Attempt, AttemptRecord, PartResult};
 
 /// An effect that was still waiting, at the hint's version, when it was read.
 pub struct Loaded {
@@ -55,7 +55,7 @@ pub struct ClaimRequest {
 
 #[derive(FromRow)]
 pub struct Recorded {
-    /// `None` if somebody had the row locked, so that the report must be made again.
+    /// `None` if somebody had the row locked, so that the record must be made again.
     pub state: Option<String>,
     /// Whether the destination now takes no sends.
     pub closed: bool,
@@ -69,7 +69,7 @@ pub struct Try {
 }
 
 /// Gives each effect with its place among the hints.
-pub async fn load(link: &mut Link, hints: &[Hint]) -> Result<Vec<(usize, Loaded)>> {
+pub async fn load(session: &mut Session, hints: &[Hint]) -> Result<Vec<(usize, Loaded)>> {
     let batch = Batch::new(hints, |hint| *hint);
     // `offset 0` and `limit 1` hold the planner to one pass over the queue, and one lookup in the ledger for each row.
     let statement = sqlx::query(
@@ -85,11 +85,11 @@ pub async fn load(link: &mut Link, hints: &[Hint]) -> Result<Vec<(usize, Loaded)
     .bind(batch.column(|hint| hint.version))
     .bind(batch.column(|hint| hint.key))
     .bind(batch.column(|hint| hint.destination));
-    Ok(link.rows::<Loaded>(statement).await?.into_iter().map(|row| (batch.row_at(row.place), row)).collect())
+    Ok(session.rows::<Loaded>(statement).await?.into_iter().map(|row| (batch.row_at(row.place), row)).collect())
 }
 
 /// Gives whether each request is now held, or `None` if the lease is lost. With no requests, it is the heartbeat.
-pub async fn claim(link: &mut Link, this: &Try, requests: &[ClaimRequest]) -> Result<Option<Vec<bool>>> {
+pub async fn claim(session: &mut Session, this: &Try, requests: &[ClaimRequest]) -> Result<Option<Vec<bool>>> {
     let batch = Batch::new(requests, |request| request.hint);
     let statement = sqlx::query("select * from sendonce.claim($1, $2, $3, $4, $5, $6)")
         .bind(this.worker)
@@ -98,12 +98,12 @@ pub async fn claim(link: &mut Link, this: &Try, requests: &[ClaimRequest]) -> Re
         .bind(batch.column(|request| request.hint.id))
         .bind(batch.column(|request| request.hint.version))
         .bind(batch.sparse(|request| request.attempt.as_deref()));
-    let (alive, missed): (bool, _) = link.row(statement).await?;
+    let (alive, missed): (bool, _) = session.row(statement).await?;
     Ok(alive.then(|| batch.done(missed)))
 }
 
 /// Gives whether it ended each.
-pub async fn record_sent(link: &mut Link, sent: &[Arc<Report>]) -> Result<Vec<bool>> {
+pub async fn record_sent(session: &mut Session, sent: &[Arc<AttemptRecord>]) -> Result<Vec<bool>> {
     let batch = Batch::new(sent, |sent| sent.hint);
     let destinations: FxHashSet<_> = sent.iter().map(|sent| sent.hint.destination).collect();
     let statement = sqlx::query("select sendonce.record_sent($1, $2, $3, $4, $5)")
@@ -112,11 +112,11 @@ pub async fn record_sent(link: &mut Link, sent: &[Arc<Report>]) -> Result<Vec<bo
         .bind(batch.sparse(|sent| sent.receipt()))
         .bind(batch.sparse(|sent| sent.sent_parts()))
         .bind(Vec::from_iter(destinations));
-    Ok(batch.done(link.row::<(_,)>(statement).await?.0))
+    Ok(batch.done(session.row::<(_,)>(statement).await?.0))
 }
 
-/// Answers in the order of the reports.
-pub async fn record(link: &mut Link, reports: &[Arc<Report>]) -> Result<Vec<Recorded>> {
+/// Answers in the order of the records.
+pub async fn record(session: &mut Session, records: &[Arc<AttemptRecord>]) -> Result<Vec<Recorded>> {
     // Workers lock destinations in one order, so they do not deadlock.
     let statement = sqlx::query(
         "select r.state, r.closed
@@ -126,14 +126,14 @@ pub async fn record(link: &mut Link, reports: &[Arc<Report>]) -> Result<Vec<Reco
               sendonce.record(a.id, a.key, a.version, a.token, a.attempt, a.results) r
          order by a.nth",
     )
-    .bind(column(reports, |report| report.hint.id))
-    .bind(column(reports, |report| report.hint.version))
-    .bind(column(reports, |report| report.token))
-    .bind(column(reports, |report| report.attempt.as_deref().map(Json)))
-    .bind(column(reports, |report| Json(&report.results)))
-    .bind(column(reports, |report| report.hint.destination))
-    .bind(column(reports, |report| report.hint.key));
-    link.rows(statement).await
+    .bind(column(records, |record| record.hint.id))
+    .bind(column(records, |record| record.hint.version))
+    .bind(column(records, |record| record.token))
+    .bind(column(records, |record| record.attempt.as_deref().map(Json)))
+    .bind(column(records, |record| Json(&record.results)))
+    .bind(column(records, |record| record.hint.destination))
+    .bind(column(records, |record| record.hint.key));
+    session.rows(statement).await
 }
 
 /// Rows in the order of their ids, as the batch statements need them. Of two with one id, they see only the last.

@@ -7,18 +7,18 @@ use sqlx::postgres::{PgArguments, PgConnectOptions, PgRow};
 use sqlx::query::Query;
 use sqlx::{Decode, Executor, FromRow, PgConnection, Postgres, Row};
 
-use super::Failure;
+use super::DbError;
 
 pub(super) type Statement<'q> = Query<'q, Postgres, PgArguments>;
 
 /// A connection that is made on first use, and again after any error.
-pub struct Link {
+pub struct Session {
     options: PgConnectOptions,
     timeout: Duration,
     connection: Option<PgConnection>,
 }
 
-impl Link {
+impl Session {
     pub fn new(options: &PgConnectOptions, timeout: Duration) -> Self {
         Self { options: options.clone(), timeout, connection: None }
     }
@@ -69,7 +69,7 @@ pub(super) async fn rows<'c, T: for<'r> FromRow<'r, PgRow>>(
 ) -> Result<Vec<T>> {
     let answer = tokio::time::timeout(timeout, statement.fetch_all(connection)).await;
     let rows =
-        answer.map_err(|_| anyhow!("Postgres did not answer in {timeout:?}"))?.map_err(Failure).context("Postgres")?;
+        answer.map_err(|_| anyhow!("Postgres did not answer in {timeout:?}"))?.map_err(DbError).context("Postgres")?;
     Ok(rows.iter().map(T::from_row).collect::<Result<_, _>>()?)
 }
 
@@ -100,12 +100,12 @@ pub async fn ensure_direct(options: &PgConnectOptions) -> Result<()> {
     const REFUSAL: &str =
         "SENDONCE_DATABASE_URL must be a direct connection to Postgres, not to a pooler such as PgBouncer";
     let mut marked = match super::connect(&options.clone().options([("sendonce.direct", "yes")])).await {
-        Err(error) if !Failure::passes(&error) => return Err(error.context(REFUSAL)),
+        Err(error) if !DbError::passes(&error) => return Err(error.context(REFUSAL)),
         other => other?,
     };
     // Not prepared: a pooler may give each step of a prepared statement to another server.
     let question = sqlx::raw_sql("select where current_setting('sendonce.direct', true) = 'yes'");
     let answer = tokio::time::timeout(super::CONNECT_TIMEOUT, question.fetch_optional(&mut marked)).await;
     let answer = answer.unwrap_or_else(|_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into())));
-    answer.map_err(Failure).context("Postgres")?.map(drop).context(REFUSAL)
+    answer.map_err(DbError).context("Postgres")?.map(drop).context(REFUSAL)
 }

@@ -1,0 +1,27 @@
+//! The barrier's last step: recording how an attempt ended.
+
+use std::sync::Arc;
+
+use super::store::Store;
+use crate::db::attempts::AttemptRecord;
+
+/// Records and logs the record, however long that takes. Gives whether the destination has closed.
+///
+/// `plain` is [`Loaded::plain`](crate::db::attempts::Loaded::plain).
+pub async fn record(store: &Store, destination: &str, record: AttemptRecord, plain: bool) -> bool {
+    let (key, record) = (record.hint.key, Arc::new(record));
+    if plain && record.sent_every_part() && store.record_sent(record.clone()).await {
+        tracing::debug!(%key, destination, state = "sent", "sent");
+        return false;
+    }
+
+    let (state, closed) = Box::pin(store.record(record.clone())).await;
+    for result in &record.results {
+        let (part, outcome) = (result.part + 1, result.outcome);
+        match &result.reason {
+            Some(reason) => tracing::warn!(%key, destination, part, outcome, state, "{reason}"),
+            None => tracing::debug!(%key, destination, part, state, "{outcome}"),
+        }
+    }
+    closed
+}
