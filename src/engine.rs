@@ -6,7 +6,7 @@ use sqlx::PgConnection;
 use sqlx::postgres::PgConnectOptions;
 use tokio_util::sync::CancellationToken;
 
-use crate::broker::Broker;
+use crate::broker::{Broker, Memory, RabbitMq};
 use crate::config::Config;
 use crate::db::{self, DbError};
 use crate::http::{App, Routes};
@@ -81,11 +81,19 @@ impl Engine {
     }
 
     /// Runs a relay and a worker until `stop`, or until either fails, and then finishes the sends in flight.
+    ///
+    /// If the configuration has no broker, the relay hands its hints to this worker in memory.
     pub async fn run(&self, stop: impl Future<Output = ()>) -> Result<()> {
+        let broker = if self.config.has_broker() {
+            self.broker()?
+        } else {
+            tracing::info!("no broker is set, so hints go through memory; several workers need SENDONCE_AMQP_URL");
+            Broker::Memory(Memory::default())
+        };
         let stopping = CancellationToken::new();
         let roles = async {
-            let relay = self.relay(stopping.cancelled()).inspect(|_| stopping.cancel());
-            let worker = self.worker(stopping.cancelled()).inspect(|_| stopping.cancel());
+            let relay = self.relay_through(broker.clone(), stopping.cancelled()).inspect(|_| stopping.cancel());
+            let worker = self.worker_through(broker, stopping.cancelled()).inspect(|_| stopping.cancel());
             let (relay, worker) = tokio::join!(Box::pin(relay), Box::pin(worker));
             relay.and(worker)
         };
@@ -94,7 +102,16 @@ impl Engine {
 
     /// Runs a relay until `stop`. It waits for servers that are down, and fails on what waiting cannot cure.
     pub async fn relay(&self, stop: impl Future<Output = ()>) -> Result<()> {
-        let (database, broker, destinations) = (self.owner_options("relay")?, self.broker()?, self.destinations()?);
+        self.relay_through(self.broker()?, stop).await
+    }
+
+    /// Runs a worker until `stop`, and then finishes the sends in flight. Dropping the future instead is like a crash.
+    pub async fn worker(&self, stop: impl Future<Output = ()>) -> Result<()> {
+        self.worker_through(self.broker()?, stop).await
+    }
+
+    async fn relay_through(&self, broker: Broker, stop: impl Future<Output = ()>) -> Result<()> {
+        let (database, destinations) = (self.owner_options("relay")?, self.destinations()?);
         health::RELAY.set(Standing::NoDatabase);
         let mut stop = std::pin::pin!(stop);
         tokio::select! {
@@ -104,9 +121,8 @@ impl Engine {
         Relay { name: process_name("relay"), database, broker, keep_for: self.config.keep_for }.run(stop).await
     }
 
-    /// Runs a worker until `stop`, and then finishes the sends in flight. Dropping the future instead is like a crash.
-    pub async fn worker(&self, stop: impl Future<Output = ()>) -> Result<()> {
-        let (database, broker, destinations) = (self.owner_options("worker")?, self.broker()?, self.destinations()?);
+    async fn worker_through(&self, broker: Broker, stop: impl Future<Output = ()>) -> Result<()> {
+        let (database, destinations) = (self.owner_options("worker")?, self.destinations()?);
         health::WORKER_DATABASE.set(Standing::NoDatabase);
         let mut stop = std::pin::pin!(stop);
         tokio::select! {
@@ -150,8 +166,12 @@ impl Engine {
         Ok(App::new(self.config.clone(), database, self.destinations()?, self.own(), routes))
     }
 
-    pub(crate) fn broker(&self) -> Result<Broker> {
-        Broker::new(&self.config, self.kinds.iter().map(|kind| kind.name).collect())
+    pub(crate) fn rabbitmq(&self) -> Result<RabbitMq> {
+        RabbitMq::new(&self.config, self.kinds.iter().map(|kind| kind.name).collect())
+    }
+
+    fn broker(&self) -> Result<Broker> {
+        Ok(Broker::RabbitMq(Box::new(self.rabbitmq()?)))
     }
 }
 

@@ -75,12 +75,13 @@ impl Doctor {
             Some(mut db) => examine(engine, &mut db, &mut found).await?,
             None => Vec::new(),
         };
-        let broker = async { engine.broker()?.check("sendonce doctor").await };
-        found.check(
-            "broker",
-            broker.await,
-            "check SENDONCE_AMQP_URL, amqp.queue_type, and that RabbitMQ runs with no alarm",
-        );
+        if engine.config().has_broker() {
+            let broker = async { engine.rabbitmq()?.check("sendonce doctor").await };
+            let fix = "check SENDONCE_AMQP_URL, amqp.queue_type, and that RabbitMQ runs with no alarm";
+            found.check("broker", broker.await, fix);
+        } else {
+            found.ok("broker: none is set, so only `sendonce run` can send");
+        }
         try_destinations(engine, own, &mut found).await;
 
         match self.json {

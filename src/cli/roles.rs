@@ -47,13 +47,12 @@ pub async fn run(engine: Engine, wanted: &[Role], listen: Option<SocketAddr>) ->
 
     let stop = CancellationToken::new();
     let mut roles = JoinSet::new();
-    if wanted.contains(&Role::Relay) {
-        let (engine, stop) = (engine.clone(), stop.clone());
-        roles.spawn(async move { engine.relay(stop.cancelled()).await });
-    }
-    if wanted.contains(&Role::Worker) {
-        let (engine, stop) = (engine.clone(), stop.clone());
-        roles.spawn(async move { engine.worker(stop.cancelled()).await });
+    let (sender, stopped) = (engine.clone(), stop.clone().cancelled_owned());
+    match (wanted.contains(&Role::Relay), wanted.contains(&Role::Worker)) {
+        (true, true) => drop(roles.spawn(async move { sender.run(stopped).await })),
+        (true, false) => drop(roles.spawn(async move { sender.relay(stopped).await })),
+        (false, true) => drop(roles.spawn(async move { sender.worker(stopped).await })),
+        (false, false) => {}
     }
     if let Some(address) = listen {
         let routes = if wanted.contains(&Role::Serve) { http::Routes::All } else { http::Routes::Health };

@@ -97,8 +97,16 @@ impl Config {
         self.database_url.as_ref().context("set SENDONCE_DATABASE_URL, such as postgres://owner@localhost/app")
     }
 
+    /// Whether RabbitMQ is set up. Without it only `run` can send, since it has relay and worker in one process.
+    pub fn has_broker(&self) -> bool {
+        self.amqp_url.is_some()
+    }
+
     pub fn amqp_url(&self) -> Result<&SecretString> {
-        self.amqp_url.as_ref().context("set SENDONCE_AMQP_URL, such as amqp://user:password@localhost:5672/%2f")
+        self.amqp_url.as_ref().context(
+            "set SENDONCE_AMQP_URL, such as amqp://user:password@localhost:5672/%2f; \
+             only `sendonce run` works without RabbitMQ",
+        )
     }
 
     fn read(mut root: Settings) -> Result<Self> {

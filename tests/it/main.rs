@@ -27,6 +27,7 @@ mod library_turn;
 mod mail;
 mod mail_smtp;
 mod metrics;
+mod no_broker;
 mod operator;
 mod own_destinations;
 mod pgbouncer;

@@ -1,4 +1,4 @@
-//! RabbitMQ. It carries hints, so whatever it loses or repeats costs only time.
+//! RabbitMQ, with a queue for each kind and one for effects that ended badly.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::{DRAINED, Trip};
 use crate::config::{Amqp, Config};
 use crate::effect::Hint;
 
@@ -36,22 +37,15 @@ struct Body<Hints> {
     effects: Hints,
 }
 
-/// How a message came to a worker, for its effects' traces.
-pub struct Trip {
-    pub relay: String,
-    pub published_at: DateTime<Utc>,
-    pub received_at: DateTime<Utc>,
-}
-
 /// Where the broker is, and what its queues are called.
 #[derive(Clone)]
-pub struct Broker {
+pub struct RabbitMq {
     uri: AMQPUri,
     amqp: Amqp,
     kinds: Vec<&'static str>,
 }
 
-impl Broker {
+impl RabbitMq {
     pub fn new(config: &Config, kinds: Vec<&'static str>) -> Result<Self> {
         let url = config.amqp_url()?.expose_secret();
         // The parser's own message may quote the URL.
@@ -69,14 +63,6 @@ impl Broker {
             ensure!(config.amqp.ca.is_none(), "`amqp.ca` is set, but only an amqps:// SENDONCE_AMQP_URL uses TLS");
         }
         Ok(Self { uri, amqp: config.amqp.clone(), kinds })
-    }
-
-    /// Whether the broker answered and said no, as it does to a wrong password or a queue of another type.
-    pub fn refused(error: &anyhow::Error) -> bool {
-        match error.downcast_ref::<lapin::Error>().map(lapin::Error::kind) {
-            Some(ErrorKind::ProtocolError(error)) => matches!(error.get_id(), 403 | 406 | 530),
-            _ => false,
-        }
     }
 
     pub async fn publisher(&self, name: &str) -> Result<Publisher> {
@@ -98,7 +84,6 @@ impl Broker {
         Ok(confirm.context("RabbitMQ did not confirm a message")?.map(drop)?)
     }
 
-    /// Hands every hint to `take`, until the connection fails. While `take` waits, no more are delivered.
     pub async fn consume<Taken: Future<Output = ()>>(
         &self,
         name: &str,
@@ -169,10 +154,17 @@ impl Broker {
     }
 }
 
-/// Publishes in the background, so that a slow or blocked broker never holds up the relay.
+pub fn refused(error: &anyhow::Error) -> bool {
+    match error.downcast_ref::<lapin::Error>().map(lapin::Error::kind) {
+        Some(ErrorKind::ProtocolError(error)) => matches!(error.get_id(), 403 | 406 | 530),
+        _ => false,
+    }
+}
+
+/// Publishes from a task of its own.
 pub struct Publisher {
     name: String,
-    broker: Broker,
+    broker: RabbitMq,
     connection: Connection,
     outbox: mpsc::Sender<Letters>,
     pump: AbortOnDropHandle<Result<()>>,
@@ -181,7 +173,6 @@ pub struct Publisher {
 struct Letters {
     queue: String,
     bodies: Vec<Vec<u8>>,
-    /// They were published before, and are wanted only if they are not still in the queue.
     again: bool,
 }
 
@@ -195,7 +186,6 @@ impl Publisher {
         self.post(DEAD, endings, false);
     }
 
-    /// Fails once the connection is of no more use.
     pub async fn check(&mut self) -> Result<()> {
         if self.pump.is_finished() {
             (&mut self.pump).await?.context("RabbitMQ")?;
@@ -204,7 +194,6 @@ impl Publisher {
         Ok(())
     }
 
-    /// Whether a memory or disk alarm has stopped the broker from taking messages.
     pub fn is_blocked(&self) -> bool {
         self.connection.status().blocked()
     }
@@ -242,9 +231,8 @@ async fn pump(channel: Channel, mut outbox: mpsc::Receiver<Letters>) -> Result<(
     }
 }
 
-/// Whether whatever was published seconds ago must have left the queue. A busy queue is seldom quite empty.
 async fn is_drained(channel: &Channel, queue: &str) -> Result<bool> {
     let passive = QueueDeclareOptions { passive: true, ..Default::default() };
     let queue = channel.queue_declare(queue.into(), passive, FieldTable::default()).await?;
-    Ok(queue.message_count() <= 16 * queue.consumer_count())
+    Ok(queue.message_count() <= DRAINED * queue.consumer_count())
 }
