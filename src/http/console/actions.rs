@@ -5,96 +5,16 @@ use axum::Form;
 use axum::response::Response;
 use uuid::Uuid;
 
-use super::lists::{PAGE, Search};
-use super::page::{Frame, Refusal, render};
+use super::frame::Frame;
+use super::offers::{OFFERS, Offer, fill};
+use super::response::{Refusal, render};
+use super::search::{PAGE, Search};
 use super::session::Visit;
 use super::words;
-use crate::db::effects::{self, Acted, Action, Row, Visibility};
-use crate::effect::State;
+use crate::db::effects::{self, Acted, Row, Visibility};
 use crate::http::{Problem, auth};
 
 const MOST_AT_ONCE: usize = 1000;
-
-/// An action, in words. `{}` stands for "3 effects".
-#[derive(Clone, Copy)]
-pub struct Offer {
-    action: Action,
-    pub name: &'static str,
-    pub button: &'static str,
-    order: &'static str,
-    done: &'static str,
-    consequence: &'static str,
-    pub is_risky: bool,
-}
-
-const OFFERS: [Offer; 6] = [
-    Offer {
-        action: Action::Sent,
-        name: "sent",
-        button: "Mark as sent",
-        order: "Mark {} as sent",
-        done: "{} marked as sent",
-        consequence: "Each unknown part is recorded as sent, for good, and is not sent again. If one did not arrive, its \
-                      recipient will never get it. Parts that waited behind it then go.",
-        is_risky: false,
-    },
-    Offer {
-        action: Action::Resend,
-        name: "resend",
-        button: "Send again",
-        order: "Send {} again",
-        done: "{} queued to be sent again",
-        consequence: "Each unknown part is sent again, so its recipient may get it twice. Parts known to be sent are not.",
-        is_risky: true,
-    },
-    Offer {
-        action: Action::Dismiss,
-        name: "dismiss",
-        button: "Dismiss",
-        order: "Dismiss {}",
-        done: "{} dismissed",
-        consequence: "Nothing more is sent, and the outcome stays unknown. This cannot be undone.",
-        is_risky: false,
-    },
-    Offer {
-        action: Action::Retry,
-        name: "retry",
-        button: "Retry",
-        order: "Retry {}",
-        done: "{} queued to be tried again",
-        consequence: "The parts that nobody got are tried again, from the back of their lanes. Nobody gets anything twice.",
-        is_risky: false,
-    },
-    Offer {
-        action: Action::Approve,
-        name: "approve",
-        button: "Approve",
-        order: "Approve {}",
-        done: "{} approved",
-        consequence: "Each is sent now, or at its set time. A message that has gone cannot be called back.",
-        is_risky: false,
-    },
-    Offer {
-        action: Action::Cancel,
-        name: "cancel",
-        button: "Cancel sending",
-        order: "Cancel {}",
-        done: "{} cancelled",
-        consequence: "Each is never sent, even if the app enqueues it again. One that has begun to go is left alone.",
-        is_risky: true,
-    },
-];
-
-/// What this visitor may do to an effect in `state`.
-pub fn offers(visit: &Visit, state: State) -> Vec<Offer> {
-    let is_open =
-        |offer: &Offer| offer.action.states().contains(&state) && auth::permit(&visit.caller, offer.action).is_ok();
-    OFFERS.into_iter().filter(is_open).collect()
-}
-
-fn fill(pattern: &str, count: usize) -> String {
-    pattern.replace("{}", &words::some(count, "effect"))
-}
 
 type Fields = Vec<(String, String)>;
 
@@ -118,7 +38,7 @@ fn field<'a>(fields: &'a Fields, wanted: &str) -> &'a str {
 }
 
 #[derive(Template)]
-#[template(path = "confirm.html")]
+#[template(path = "confirm.html", config = "src/http/console/askama.toml")]
 struct ConfirmPage {
     frame: Frame,
     offer: Offer,
@@ -164,7 +84,7 @@ pub async fn confirm(visit: Visit, Form(fields): Form<Fields>) -> Result<Respons
 }
 
 #[derive(Template)]
-#[template(path = "done.html")]
+#[template(path = "done.html", config = "src/http/console/askama.toml")]
 struct DonePage {
     frame: Frame,
     offer: Offer,

@@ -2,15 +2,15 @@
 
 use askama::Template;
 use axum::extract::Path;
-use axum::http::StatusCode;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
 use axum::response::{Html, IntoResponse, Response};
 use sqlx::PgConnection;
 use uuid::Uuid;
 
-use super::actions::{self, Offer};
+use super::frame::Frame;
 use super::message::{self, Preview};
-use super::page::{Frame, Refusal, render};
+use super::offers::{Offer, offers};
+use super::response::{Refusal, missing, render};
 use super::session::Visit;
 use super::words;
 use crate::db::effects::{self, Attempt, Effect, Row, Visibility};
@@ -23,7 +23,7 @@ const MAIL_POLICY: &str =
 const MOST_EVENTS: usize = 200;
 
 #[derive(Template)]
-#[template(path = "effect.html")]
+#[template(path = "effect.html", config = "src/http/console/askama.toml")]
 struct EffectPage {
     frame: Frame,
     row: Row,
@@ -83,7 +83,7 @@ pub async fn show(visit: Visit, Path(key): Path<Uuid>) -> Result<Response, Refus
     drop(db);
     let has_earlier = timeline.drain(..timeline.len().saturating_sub(MOST_EVENTS)).count() > 0;
     let message = aside(move || message.map(|json| Preview::new(json.get()))).await?;
-    let offers = actions::offers(&visit, row.state);
+    let offers = offers(&visit, row.state);
     let frame = Frame::new(visit, "effects").await?;
     Ok(render(&EffectPage { frame, row, message, timeline, has_earlier, offers }))
 }
@@ -103,10 +103,6 @@ pub async fn download(visit: Visit, Path(key): Path<Uuid>) -> Result<Response, R
 
 async fn get(db: &mut PgConnection, key: Uuid) -> Result<Effect, Refusal> {
     effects::get(db, Visibility::Tenant, key).await?.ok_or_else(|| missing("there is no effect with this key"))
-}
-
-pub fn missing(what: &str) -> Refusal {
-    Refusal(Problem::new(StatusCode::NOT_FOUND, what))
 }
 
 /// Reading 25 MiB must not hold up a worker in the same process.

@@ -3,11 +3,16 @@
 mod actions;
 mod chart;
 mod effect;
+mod find;
+mod frame;
 mod lists;
 mod message;
+mod offers;
 mod overview;
-mod page;
+mod response;
+mod search;
 mod session;
+mod tenants;
 mod words;
 
 use std::sync::Arc;
@@ -24,7 +29,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 
 use super::{App, Problem};
-use page::Refusal;
+use response::Refusal;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       frame-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
@@ -37,7 +42,7 @@ pub fn router() -> Router<Arc<App>> {
         .route("/", get(overview::show))
         .route("/login", get(session::login_page).post(session::login))
         .route("/logout", post(session::logout))
-        .route("/find", get(lists::find))
+        .route("/find", get(find::find))
         .route("/effects", get(lists::search))
         .route("/inbox/{state}", get(lists::inbox))
         .route("/effects/{key}", get(effect::show))

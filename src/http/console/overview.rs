@@ -1,4 +1,4 @@
-//! The overview, and an operator's choice of tenant.
+//! The overview.
 
 use std::cmp::Reverse;
 
@@ -6,11 +6,12 @@ use askama::Template;
 use axum::response::Response;
 
 use super::chart::{self, Throughput};
-use super::lists::Search;
-use super::page::{Frame, Refusal, link, render};
+use super::frame::Frame;
+use super::response::{Refusal, render};
 use super::session::Visit;
+use super::tenants::open;
 use super::words;
-use crate::db::status::{Destination, Status, Tenant, Why};
+use crate::db::status::{Destination, Status, Why};
 use crate::effect::State;
 
 const MOST_DESTINATIONS: usize = 25;
@@ -19,7 +20,7 @@ const MOST_AGES: usize = 6;
 const MOST_PROBLEMS: usize = 5;
 
 #[derive(Template)]
-#[template(path = "overview.html")]
+#[template(path = "overview.html", config = "src/http/console/askama.toml")]
 struct OverviewPage {
     frame: Frame,
     throughput: Throughput,
@@ -94,36 +95,4 @@ pub async fn show(visit: Visit) -> Result<Response, Refusal> {
         Reverse((tone == "bad", tone == "warn", destination.tenant.is_none()))
     });
     Ok(render(&OverviewPage { throughput: Throughput::new(&frame.status.throughput), frame }))
-}
-
-#[derive(Template)]
-#[template(path = "tenants.html")]
-struct TenantsPage {
-    frame: Frame,
-    search: Search,
-    tenants: Vec<Tenant>,
-}
-
-impl TenantsPage {
-    /// The list that was asked for, but for its tenant.
-    fn list(&self) -> String {
-        let state = if self.frame.section == "effects" { self.search.state.as_str() } else { "" };
-        link(&self.frame.path(), &[("state", state)])
-    }
-}
-
-/// Stands in for a list until an operator has opened a tenant.
-pub fn choose_tenant(frame: Frame, search: Search, state: Option<State>) -> Response {
-    let has_some = |tenant: &&Tenant| match state {
-        Some(State::InDoubt) => tenant.in_doubt > 0,
-        Some(State::Failed) => tenant.failed > 0,
-        Some(State::AwaitingApproval) => tenant.awaiting_approval > 0,
-        _ => true,
-    };
-    let tenants = frame.status.tenants.iter().filter(has_some).cloned().collect();
-    render(&TenantsPage { frame, search, tenants })
-}
-
-fn open(path: impl AsRef<str>, tenant: &Tenant) -> String {
-    link(path.as_ref(), &[("tenant", &tenant.tenant)])
 }

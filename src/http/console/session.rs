@@ -15,7 +15,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde::Deserialize;
 use sqlx::PgTransaction;
 
-use super::page::{Refusal, link, render};
+use super::response::{Refusal, link, render};
 use super::words;
 use crate::db::request;
 use crate::db::tokens::{self, Caller, Permission};
@@ -110,7 +110,7 @@ pub fn is_cross_site(headers: &HeaderMap) -> bool {
 }
 
 #[derive(Template)]
-#[template(path = "login.html")]
+#[template(path = "login.html", config = "src/http/console/askama.toml")]
 struct LoginPage<'a> {
     next: &'a str,
     error: Option<&'a str>,

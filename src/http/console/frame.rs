@@ -1,11 +1,6 @@
-//! What all pages share: the frame around them, links, and the page that refuses.
-
-use askama::Template;
-use axum::http::StatusCode;
-use axum::response::{Html, IntoResponse, Response};
+//! The frame around each page: who is signed in, and the inboxes with their counts.
 
 use super::session::Visit;
-use super::words;
 use crate::db::request;
 use crate::db::status::{self, Audience, Status};
 use crate::effect::State;
@@ -69,40 +64,4 @@ async fn read_status(visit: &Visit) -> Result<Status, Problem> {
     let status = status::read(&mut db, audience).await?;
     db.commit().await?;
     Ok(status)
-}
-
-/// Leaves out what is empty.
-pub fn link(path: &str, query: &[(&str, &str)]) -> String {
-    let given = query.iter().filter(|(_, value)| !value.is_empty());
-    let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
-    let joint = if path.contains('?') { '&' } else { '?' };
-    if query.is_empty() { path.into() } else { format!("{path}{joint}{query}") }
-}
-
-pub fn render(page: &impl Template) -> Response {
-    page.render().map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR).into_response()
-}
-
-/// A problem, as a page.
-pub struct Refusal(pub Problem);
-
-impl<E: Into<Problem>> From<E> for Refusal {
-    fn from(error: E) -> Self {
-        Self(error.into())
-    }
-}
-
-#[derive(Template)]
-#[template(path = "refusal.html")]
-struct RefusalPage<'a> {
-    title: &'a str,
-    detail: &'a str,
-}
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.0.status).unwrap_or_default();
-        let page = RefusalPage { title: status.canonical_reason().unwrap_or_default(), detail: &self.0.detail };
-        (status, render(&page)).into_response()
-    }
 }
