@@ -64,20 +64,20 @@ impl Engine {
     }
 
     /// Installs or upgrades the schema, and brings grants and destinations in line with the configuration.
+    ///
+    /// It does all of that or nothing. Before an upgrade, it waits for running workers to record their sends.
     pub async fn migrate(&self) -> Result<()> {
         let destinations = self.destinations()?;
         let restricted = self.restricted_options("migrate")?;
         let mut db = db::connect(&self.owner_options("migrate")?).await?;
         db::ensure_direct(&self.owner_options("migrate")?).await?;
-        db::schema::migrate(&mut db).await?;
-        // First, so that the schema is shut to everybody else even if the role below is refused.
-        db::roles::apply_grants(&mut db).await?;
-        register(&mut db, &destinations).await?;
+        let mut migration = db::schema::begin_migration(&mut db).await?;
+        register(&mut migration, &destinations).await?;
         if let Some(restricted) = restricted {
-            db::roles::admit(&mut db, &restricted).await?;
-            db::roles::apply_grants(&mut db).await?;
+            db::roles::admit(&mut migration, &restricted).await?;
         }
-        Ok(())
+        db::roles::apply_grants(&mut migration).await?;
+        Ok(migration.commit().await.map_err(DbError)?)
     }
 
     /// Runs a relay and a worker until `stop`, or until either fails, and then finishes the sends in flight.
@@ -138,6 +138,7 @@ impl Engine {
     /// The owner's connection, to a schema that is known to be current.
     pub(crate) async fn owner(&self, purpose: &str) -> Result<PgConnection> {
         let mut db = db::connect(&self.owner_options(purpose)?).await?;
+        db::schema::ensure_owner(&mut db).await?;
         db::schema::ensure_current(&mut db).await?;
         db::request::commit_durably(&mut db, db::request::Reach::Session).await?;
         Ok(db)
@@ -182,6 +183,7 @@ async fn wait_for_database(database: &PgConnectOptions, destinations: &[Destinat
         let check = async {
             let mut db = db::connect(database).await?;
             db::ensure_direct(database).await?;
+            db::schema::ensure_owner(&mut db).await?;
             db::schema::ensure_current(&mut db).await?;
             register(&mut db, destinations).await
         };

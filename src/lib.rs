@@ -64,6 +64,8 @@ mod reconnect;
 #[cfg(feature = "server")]
 mod relay;
 #[cfg(feature = "server")]
+mod sql;
+#[cfg(feature = "server")]
 mod telemetry;
 #[cfg(feature = "server")]
 mod worker;

@@ -131,7 +131,7 @@ async fn act(db: &mut PgConnection, keys: &[Uuid], action: Action, by: Option<&s
         let answers = effects::act(db, Visibility::All, batch, action, by).await;
         for acted in answers.with_context(|| format!("stopped after {}", count(report.done.len(), "effect")))? {
             let Acted { key, state, .. } = acted;
-            match acted.skipped(action) {
+            match acted.obstacle.clone() {
                 Some(reason) => report.skipped.push(Skipped { key, reason }),
                 None => report.done.push(Done { key, state }),
             }

@@ -19,8 +19,7 @@ pub const ABSENT: &str = "not in the log";
 
 /// Sorts `doubts` into those that `log` proves, and the rest with why not.
 pub fn weigh(doubts: &[Row], log: &Path) -> Result<(Vec<Uuid>, Unproven)> {
-    let proofs: Vec<_> =
-        doubts.iter().map(|row| proof(row.key, row.parts.as_ref().map_or(&[], |parts| parts))).collect();
+    let proofs: Vec<_> = doubts.iter().map(proof).collect();
     let mut unseen = proofs.iter().flatten().flatten().map(Uuid::as_u128).collect();
     if log == Path::new("-") {
         cross_off(stdin(), &mut unseen)?;
@@ -51,9 +50,10 @@ pub fn weigh(doubts: &[Row], log: &Path) -> Result<(Vec<Uuid>, Unproven)> {
 }
 
 /// The keys that together show that every unknown part arrived. `None` if another attempt could have left them in a log.
-fn proof(key: Uuid, parts: &[Part]) -> Option<Vec<Uuid>> {
+fn proof(row: &Row) -> Option<Vec<Uuid>> {
+    let (key, parts) = (row.key, row.parts.as_ref().map_or(&[] as &[Part], |parts| parts));
     let mut unknown = parts.iter().enumerate().filter(|(_, part)| part.state == PartState::Unknown);
-    if parts.first().is_some_and(|part| part.name == "piece 1") {
+    if row.in_order {
         return Some(unknown.map(|(piece, _)| piece_key(key, piece)).collect());
     }
     let since = unknown.next().and_then(|(_, part)| part.unknown_since);

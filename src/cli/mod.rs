@@ -57,6 +57,11 @@ struct Cli {
 enum Command {
     /// Install or upgrade the schema, grant the restricted role, and register the destinations
     Migrate,
+    /// Print SQL that installs the schema in an empty database
+    #[command(
+        after_help = "Examples:\n  sendonce schema | psql --single-transaction postgres://owner@localhost/app_test"
+    )]
+    Schema,
     /// Let a database role enqueue and read
     Grant(setup::Grant),
     /// Run relay, worker and HTTP server in one process
@@ -133,9 +138,11 @@ pub fn main() -> ExitCode {
 }
 
 fn start(cli: Cli) -> Result<ExitCode> {
-    // It must work whatever the configuration.
-    if let Command::Completions { shell } = cli.command {
-        return completions(shell);
+    // These must work whatever the configuration.
+    match cli.command {
+        Command::Completions { shell } => return completions(shell),
+        Command::Schema => return schema(),
+        _ => {}
     }
     let config = Config::load(cli.config.as_deref(), cli.env_file.as_deref())?;
     logs::start(&config.log);
@@ -149,6 +156,7 @@ fn start(cli: Cli) -> Result<ExitCode> {
 async fn run(command: Command, engine: Engine) -> Result<ExitCode> {
     match command {
         Command::Migrate => setup::migrate(&engine).await?,
+        Command::Schema => return schema(),
         Command::Enqueue(enqueue) => enqueue.run(&engine).await?,
         Command::Grant(grant) => grant.run(&engine).await?,
         Command::Run(on) => roles::run(engine, &[Role::Relay, Role::Worker, Role::Serve], Some(on.listen)).await?,
@@ -171,6 +179,11 @@ async fn run(command: Command, engine: Engine) -> Result<ExitCode> {
         Command::Restored(restored) => restored.run(&engine).await?,
         Command::Completions { shell } => return completions(shell),
     }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn schema() -> Result<ExitCode> {
+    print!("{}", crate::sql::script(0));
     Ok(ExitCode::SUCCESS)
 }
 

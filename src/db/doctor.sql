@@ -6,7 +6,7 @@ with tables as (
     select g.*, r.oid, r.rolsuper or r.rolbypassrls or pg_has_role(r.oid, current_user, 'member') as skips
     from sendonce.roles g left join pg_roles r on r.rolname = g.name
 ), guarded as (
-    select unnest('{sendonce.ledger,sendonce.queue,sendonce.outcomes,sendonce.events,sendonce.runs,sendonce.leases,sendonce.memories}'::regclass[]) as name
+    select name from sendonce.tenant_tables() name
 )
 select 'roles' as subject, false as grave, format('role %I was granted access, but does not exist', name) as problem,
        'create it, and run `sendonce migrate`' as fix
@@ -20,7 +20,7 @@ select 'roles', true, format('role %I can write sendonce''s tables, or read thos
        'run `sendonce migrate`, and revoke what the role inherits from others'
 from granted g where not skips and exists (
     select from tables t where has_table_privilege(g.oid, t.oid, 'insert, update, delete, truncate')
-        or has_table_privilege(g.oid, t.oid, 'select') and t.oid not in (select polrelid from pg_policy union select name from guarded))
+        or has_table_privilege(g.oid, t.oid, 'select') and t.oid not in (select name from guarded))
 union all
 select 'roles', true, format('role %I has lost its privileges', name), 'run `sendonce migrate`'
 from granted where not has_table_privilege(oid, 'sendonce.effects', 'select') or not has_schema_privilege(oid, 'sendonce', 'usage')
@@ -31,8 +31,7 @@ union all
 select 'policies', true, format('row-level security is off on %s', name), 'run `sendonce migrate`'
 from tables where not relrowsecurity
 union all
-select 'policies', true, format('%s has lost its policy', name),
-       format('create policy current_tenant on %s for select using (tenant = (select sendonce.current_tenant()))', name)
+select 'policies', true, format('%s has lost its policy', name), 'run `sendonce migrate`'
 from guarded where name not in (select polrelid from pg_policy where polname = 'current_tenant')
 union all
 select 'policies', true, format('policy %I on %s is not sendonce''s, and may show other tenants'' rows', polname, t.name),

@@ -14,7 +14,7 @@ use super::DbError;
 use crate::effect::{Part, State};
 
 const COLUMNS: &str = "id, key, tenant, turn, slot, destination, lane, priority, state, parts, attempts, receipt, error, \
-                       created_at, send_at, expires_at, next_attempt_at, finished_at";
+                       created_at, send_at, expires_at, next_attempt_at, finished_at, in_order";
 
 /// Whose effects a connection is asked about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +52,9 @@ pub struct Row {
     /// `None` while there is one part and nothing has happened to it, and once erased.
     #[schema(value_type = Option<Vec<Part>>)]
     pub parts: Option<Json<Vec<Part>>>,
+    /// Whether the parts are pieces, which go one after another.
+    #[serde(skip)]
+    pub in_order: bool,
     pub attempts: i32,
     pub receipt: Option<Value>,
     pub error: Option<String>,
@@ -166,8 +169,9 @@ pub async fn attempts(db: &mut PgConnection, visibility: Visibility, key: Uuid) 
 }
 
 /// What a person may do to an effect. The last three resolve a doubt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, sqlx::Type)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, sqlx::Type, strum::Display, strum::VariantArray)]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Action {
     Cancel,
     Approve,
@@ -178,7 +182,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// The states in which it may apply.
+    /// The states in which it may apply. The database has them from here, as `sendonce.allows`.
     pub fn states(self) -> &'static [State] {
         match self {
             Self::Cancel => &[State::AwaitingApproval, State::Pending],
@@ -196,23 +200,8 @@ pub struct Acted {
     pub done: bool,
     /// Its state afterwards. `None` for an unknown key, as another tenant's is.
     pub state: Option<State>,
-    /// Why it could not be sent again, though its state would allow that.
-    obstacle: Option<String>,
-}
-
-impl Acted {
-    /// Why `action` was not done, if it was not.
-    pub fn skipped(&self, action: Action) -> Option<String> {
-        if self.obstacle.is_some() {
-            return self.obstacle.clone();
-        }
-        (!self.done).then(|| match self.state {
-            None => "there is no such effect".into(),
-            Some(State::Pending) if action == Action::Cancel => "a part of it was sent, or may have been".into(),
-            Some(State::Failed) if action == Action::Retry => "its message has been erased".into(),
-            Some(state) => format!("it is {state}"),
-        })
-    }
+    /// Why it was not done, if it was not.
+    pub obstacle: Option<String>,
 }
 
 /// Does `action` to each key whose state allows it, in one statement and in their order. Keep to about a thousand.

@@ -1,4 +1,4 @@
-//! Postgres. All of the server's SQL is here and in `migrations/`.
+//! Postgres. The server's statements are here, and the schema is in [`crate::sql`].
 
 pub mod attempts;
 pub mod chores;
@@ -16,6 +16,7 @@ pub mod status;
 pub mod tokens;
 pub mod turn_list;
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::time::Duration;
 
@@ -86,6 +87,11 @@ pub fn pool(options: PgConnectOptions, size: u32) -> PgPool {
 pub struct DbError(pub sqlx::Error);
 
 impl DbError {
+    /// The SQLSTATE, if the server answered with an error.
+    pub fn code(&self) -> Option<Cow<'_, str>> {
+        self.0.as_database_error()?.code()
+    }
+
     /// Whether waiting may help, as it does while the server is down, starting or full.
     pub fn passes(error: &anyhow::Error) -> bool {
         match error.downcast_ref() {

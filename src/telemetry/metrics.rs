@@ -8,10 +8,10 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
+use strum::VariantArray;
 
-use crate::db::attempts::PartResult;
+use crate::db::attempts::{PartResult, Verdict};
 
-const OUTCOMES: [&str; 8] = ["sent", "refused", "retry", "wait", "broken", "unknown", "unsettled", "unsent"];
 const SEND_BUCKETS: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
 const DELIVERY_BUCKETS: [f64; 14] =
     [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 300.0, 1800.0, 21_600.0];
@@ -31,7 +31,7 @@ impl Place {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
 struct Ending {
-    outcome: &'static str,
+    outcome: String,
     #[prometheus(flatten)]
     place: Place,
 }
@@ -57,16 +57,18 @@ pub fn register(registry: &mut Registry) {
 
 /// One destination's series, looked up once so that counting an attempt hashes nothing.
 pub struct Meter {
-    outcomes: [Counter; OUTCOMES.len()],
+    outcomes: Vec<Counter>,
     send: Histogram,
     delivery: Histogram,
 }
 
 impl Meter {
     pub fn new(place: &Place) -> Self {
-        let counter = |outcome| FAMILIES.outcomes.get_or_create_owned(&Ending { outcome, place: place.clone() });
+        let counter = |outcome: &Verdict| {
+            FAMILIES.outcomes.get_or_create_owned(&Ending { outcome: outcome.to_string(), place: place.clone() })
+        };
         Self {
-            outcomes: OUTCOMES.map(counter),
+            outcomes: Verdict::VARIANTS.iter().map(counter).collect(),
             send: FAMILIES.send.get_or_create_owned(place),
             delivery: FAMILIES.delivery.get_or_create_owned(place),
         }
@@ -74,8 +76,8 @@ impl Meter {
 
     /// `waited` is how long the effect had been due when the attempt began.
     pub fn count(&self, results: &[PartResult], waited: Duration, took: Duration) {
-        for nth in results.iter().filter_map(|result| OUTCOMES.iter().position(|name| *name == result.outcome)) {
-            self.outcomes[nth].inc();
+        for result in results {
+            self.outcomes[result.outcome as usize].inc();
         }
         self.send.observe(took.as_secs_f64());
         if results.iter().any(|result| result.receipt.is_some()) {

@@ -21,7 +21,7 @@ use uuid::Uuid;
 
 use crate::broker::Trip;
 use crate::config::Config;
-use crate::db::attempts::PartResult;
+use crate::db::attempts::{PartResult, Verdict};
 use crate::kinds::Destination;
 
 const HEADER: &str = "traceparent";
@@ -68,10 +68,10 @@ impl Span {
     pub fn end(self, results: &[PartResult]) {
         let span = self.0.span();
         let worst = results.iter().find(|result| result.receipt.is_none()).or(results.first());
-        let outcome = worst.map_or("unsent", |result| result.outcome);
-        span.set_attribute(KeyValue::new("sendonce.outcome", outcome));
-        if !matches!(outcome, "sent" | "wait" | "unsent") {
-            span.set_status(Status::error(outcome));
+        let outcome = worst.map(|result| result.outcome).unwrap_or_default();
+        span.set_attribute(KeyValue::new("sendonce.outcome", outcome.to_string()));
+        if !matches!(outcome, Verdict::Sent | Verdict::Wait | Verdict::Unsent) {
+            span.set_status(Status::error(outcome.to_string()));
         }
         span.end();
     }

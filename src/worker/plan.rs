@@ -102,7 +102,6 @@ impl Plan {
                 self.parts.truncate(1);
                 let next = self.parts.first().copied().unwrap_or_default();
                 if splits {
-                    self.attempt.names = Some((1..=count).map(|piece| format!("piece {piece}")).collect());
                     self.attempt.pieces = Some(pieces.clone());
                 }
                 (self.parcel.key, self.parcel.payload) =

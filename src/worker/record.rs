@@ -19,7 +19,7 @@ pub async fn record(store: &Store, destination: &str, record: AttemptRecord, pla
     for result in &record.results {
         let (part, outcome) = (result.part + 1, result.outcome);
         match &result.reason {
-            Some(reason) => tracing::warn!(%key, destination, part, outcome, state, "{reason}"),
+            Some(reason) => tracing::warn!(%key, destination, part, %outcome, state, "{reason}"),
             None => tracing::debug!(%key, destination, part, state, "{outcome}"),
         }
     }

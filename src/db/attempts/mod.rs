@@ -13,7 +13,7 @@ use sqlx::types::Json;
 
 use super::session::{Columns, Session, column};
 use crate::effect::{Hint, Part};
-pub use record::{Attempt, AttemptRecord, PartResult};
+pub use record::{Attempt, AttemptRecord, PartResult, Verdict};
 
 /// An effect that was still waiting, at the hint's version, when it was read.
 pub struct Loaded {

@@ -22,7 +22,8 @@ impl AttemptRecord {
 
     /// Whether a first try has left nothing more to do.
     pub fn sent_every_part(&self) -> bool {
-        self.token.is_some() && self.went_well() && self.results.len() == self.names().map_or(1, Vec::len)
+        let parts = self.attempt.as_ref().and_then(|attempt| attempt.names.as_ref().or(attempt.pieces.as_ref()));
+        self.token.is_some() && self.went_well() && self.results.len() == parts.map_or(1, Vec::len)
     }
 
     fn names(&self) -> Option<&Vec<String>> {
@@ -44,7 +45,7 @@ impl AttemptRecord {
 /// What one attempt covers. It is stored with the claim, for whoever must end the attempt if the worker dies.
 #[derive(Debug, Default, PartialEq, Serialize)]
 pub struct Attempt {
-    /// The parts' names and the pieces, if this attempt splits the message.
+    /// The recipients or the pieces, if this attempt splits the message into them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub names: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -59,11 +60,28 @@ pub struct Attempt {
     pub blind: bool,
 }
 
+/// An outcome without its details, as timelines, logs and metrics name it. `sendonce.read_results` says what each means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::Display, strum::VariantArray)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Verdict {
+    Sent,
+    Refused,
+    Retry,
+    Wait,
+    Broken,
+    Unknown,
+    /// Asking the provider about an unknown attempt settled nothing.
+    Unsettled,
+    #[default]
+    Unsent,
+}
+
 /// What became of one part, in the form that `sendonce.record` reads.
 #[derive(Debug, Default, Serialize)]
 pub struct PartResult {
     pub part: usize,
-    pub outcome: &'static str,
+    pub outcome: Verdict,
     pub reason: Option<String>,
     pub receipt: Option<Receipt>,
     wait: Option<f64>,
@@ -82,17 +100,17 @@ impl PartResult {
                 scrub(&mut receipt);
                 // A part's receipt is how a repeated record knows that it is one.
                 let receipt = if receipt.is_null() { serde_json::json!({}) } else { receipt };
-                Self { part, outcome: "sent", receipt: Some(receipt), ..Self::default() }
+                Self { part, outcome: Verdict::Sent, receipt: Some(receipt), ..Self::default() }
             }
-            Outcome::Refused(reason) => failed("refused", reason),
-            Outcome::Retry(reason) => failed("retry", reason),
-            Outcome::RetryAfter { reason, wait } => Self { wait: seconds(wait), ..failed("retry", reason) },
-            Outcome::Broken(reason) => failed("broken", reason),
-            Outcome::Unknown(reason) => failed("unknown", reason),
-            Outcome::InDoubt(reason) => Self { for_good: true, ..failed("unknown", reason) },
-            Outcome::Unsent => Self { part, outcome: "unsent", ..Self::default() },
+            Outcome::Refused(reason) => failed(Verdict::Refused, reason),
+            Outcome::Retry(reason) => failed(Verdict::Retry, reason),
+            Outcome::RetryAfter { reason, wait } => Self { wait: seconds(wait), ..failed(Verdict::Retry, reason) },
+            Outcome::Broken(reason) => failed(Verdict::Broken, reason),
+            Outcome::Unknown(reason) => failed(Verdict::Unknown, reason),
+            Outcome::InDoubt(reason) => Self { for_good: true, ..failed(Verdict::Unknown, reason) },
+            Outcome::Unsent => Self { part, outcome: Verdict::Unsent, ..Self::default() },
             Outcome::Wait { reason, wait, scope } => {
-                Self { wait: seconds(wait), everybody: scope == Scope::Destination, ..failed("wait", reason) }
+                Self { wait: seconds(wait), everybody: scope == Scope::Destination, ..failed(Verdict::Wait, reason) }
             }
         }
     }
@@ -104,7 +122,7 @@ impl PartResult {
 
     /// Nothing more can be learned about an unknown attempt.
     pub fn unsettled(part: usize, reason: &str) -> Self {
-        Self { part, outcome: "unsettled", reason: Some(reason.into()), ..Self::default() }
+        Self { part, outcome: Verdict::Unsettled, reason: Some(reason.into()), ..Self::default() }
     }
 }
 

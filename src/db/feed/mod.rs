@@ -51,7 +51,7 @@ impl Feed {
 
     /// Tries to become the active relay, and if so gives all that is waiting.
     pub async fn try_lead(&mut self) -> Result<Option<News>> {
-        let lead = sqlx::query("select pg_try_advisory_lock(x'73656e646f6e6302'::bigint), pg_current_snapshot()::text");
+        let lead = sqlx::query("select pg_try_advisory_lock(sendonce.lock_key('lead')), pg_current_snapshot()::text");
         let Some((true, snapshot)) = self.rows::<(bool, String)>(lead).await?.pop() else { return Ok(None) };
         tokio::time::timeout(TIMEOUT, self.session.listen("sendonce")).await?.map_err(DbError)?;
         // One step from each flow to the next, however long they are.
@@ -79,8 +79,8 @@ impl Feed {
         let statement = sqlx::query(
             "with now as materialized (
                  select pg_current_snapshot()::text as snapshot, pg_snapshot_xmax(pg_current_snapshot())::text::int8 as xmax,
-                        case when $3 then pg_try_advisory_lock(sendonce.sleep_lock())
-                             when $4 then not pg_advisory_unlock(sendonce.sleep_lock()) else false end as locked
+                        case when $3 then pg_try_advisory_lock(sendonce.lock_key('sleep'))
+                             when $4 then not pg_advisory_unlock(sendonce.lock_key('sleep')) else false end as locked
              )
              select snapshot, locked,
                     exists (select from sendonce.destinations where txid >= $1 and txid < (select xmax from now))

@@ -108,7 +108,7 @@ async fn act(call: Call, key: Uuid, action: Action, by: Option<String>) -> Resul
         effects::act(&mut transaction, effects::Visibility::Tenant, &[key], action, Some(&actor)).await?.remove(0);
     transaction.commit().await?;
     let state = acted.state.ok_or_else(|| Problem::missing("effect"))?;
-    match acted.skipped(action).filter(|_| (action, state) != (Action::Cancel, State::Cancelled)) {
+    match acted.obstacle.filter(|_| (action, state) != (Action::Cancel, State::Cancelled)) {
         Some(why) => Err(Problem::new(StatusCode::CONFLICT, format!("nothing was done: {why}"))),
         None => Ok(Json(Done { key, state })),
     }

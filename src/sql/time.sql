@@ -1,7 +1,7 @@
--- What time does to an effect: it comes due, expires, loses its worker, and has its message erased.
+-- What time does to an effect: it comes due, expires, or loses its worker.
 
 -- Ends a locked row whose deadline has passed, unless a pause has put that off.
-create function sendonce.expire(q sendonce.queue) returns text language plpgsql as $$
+create or replace function sendonce.expire(q sendonce.queue) returns text language plpgsql as $$
 declare
     expires_at timestamptz := (select l.expires_at from sendonce.ledger l where l.tenant = q.tenant and l.id = q.id);
     d sendonce.destinations;
@@ -17,20 +17,22 @@ begin
         return sendonce.settle(sendonce.abandon(q, concat_ws(': ', 'gave up', q.error)));
     end if;
     update sendonce.queue
-    set deadline = least(expires_at, now() + greatest(sendonce.patience(q, d), case when d.paused_at is not null then interval '1 second' end))
+    set deadline = least(expires_at,
+        now() + greatest(sendonce.patience(q, d), case when d.paused_at is not null then interval '1 second' end))
     where id = q.id;
     return 'pending';
 end $$;
 
 -- Ends the claim on a locked row whose worker is gone.
-create function sendonce.conclude_unanswered(q sendonce.queue) returns text language sql as $$
+create or replace function sendonce.conclude_unanswered(q sendonce.queue) returns text language sql as $$
     select sendonce.conclude(q, q.attempt, (
-        select jsonb_agg(jsonb_build_object('part', part, 'outcome', 'unknown', 'reason', 'the worker died or froze while sending'))
+        select jsonb_agg(
+            jsonb_build_object('part', part, 'outcome', 'unknown', 'reason', 'the worker died or froze while sending'))
         from jsonb_array_elements(coalesce(q.attempt -> 'parts', '[0]')) part))
 $$;
 
 -- Takes over from processes that were last seen before `cutoff`: whatever they had claimed may have been sent.
-create function sendonce.reap(cutoff timestamptz) returns table (key uuid, state text) language plpgsql as $$
+create or replace function sendonce.reap(cutoff timestamptz) returns table (key uuid, state text) language plpgsql as $$
 declare
     gone bigint[];
     q sendonce.queue;
@@ -57,7 +59,7 @@ begin
 end $$;
 
 -- Makes ready what has come due, and ends what has expired. Gives how long until there is more of either.
-create function sendonce.advance() returns interval language plpgsql as $$
+create or replace function sendonce.advance() returns interval language plpgsql as $$
 declare
     q sendonce.queue;
     progressed boolean;
@@ -65,9 +67,10 @@ declare
     promoted int;
 begin
     -- Relays take turns, or a later batch could join its lanes before an earlier one.
-    perform pg_advisory_xact_lock(x'73656e646f6e6303'::bigint);
+    perform pg_advisory_xact_lock(sendonce.lock_key('advance'));
     for q in
-        select * from sendonce.queue where deadline <= now() and claim is null order by deadline limit 200 for update skip locked
+        select * from sendonce.queue where deadline <= now() and claim is null order by deadline limit 200
+        for update skip locked
     loop
         perform sendonce.expire(q);
     end loop;
@@ -76,7 +79,8 @@ begin
     update sendonce.queue r set version = version + 1, due_at = null, txid = sendonce.txid(), place = due.place
     from (
         select ctid, coalesce(place, case when lane is not null then nextval('sendonce.ids') end) as place
-        from (select ctid, lane, place from sendonce.queue where due_at <= now() order by due_at, id limit 2000 for update skip locked) due
+        from (select ctid, lane, place from sendonce.queue where due_at <= now() order by due_at, id limit 2000
+            for update skip locked) due
         offset 0
     ) due
     where r.ctid = due.ctid;
@@ -86,7 +90,8 @@ begin
         update sendonce.queue set version = version + 1, due_at = null, txid = sendonce.txid()
         where (lane is null or place is not null) and ctid = any (array(
             select ctid from sendonce.queue
-            where due_at <= now() and due_at > (select due_at from sendonce.queue where due_at is not null order by due_at limit 1)
+            where due_at <= now() and due_at > (
+                select due_at from sendonce.queue where due_at is not null order by due_at limit 1)
             order by due_at desc limit 200 for update skip locked));
     end if;
     if promoted > 0 then
@@ -100,26 +105,4 @@ begin
         (select due_at from sendonce.queue where due_at > now() order by due_at limit 1),
         (select deadline from sendonce.queue where deadline > now() order by deadline limit 1));
     return next_at - now();
-end $$;
-
--- Erases the messages of ended effects, whose outcomes the caller has locked. Parts are named by address, so they go too.
-create function sendonce.erase(ids bigint[]) returns int language plpgsql as $$
-declare
-    o record;
-begin
-    for o in update sendonce.outcomes set erased = true, parts = null where id = any (ids) returning tenant, id, logged loop
-        with entry as (update sendonce.ledger set message = null, pieces = null where tenant = o.tenant and id = o.id returning key)
-        update sendonce.events set part = null where o.logged and key = (select key from entry) and part is not null;
-    end loop;
-    return cardinality(ids);
-end $$;
-
--- One small batch of what has been kept long enough. Gives its size.
-create function sendonce.erase_old(keep_for interval) returns int language plpgsql as $$
-begin
-    return sendonce.erase_old_turns(keep_for) + sendonce.erase(
-        array(select id from sendonce.outcomes where not erased and erase_at is null and state <> 'in_doubt'
-              and finished_at <= now() - keep_for order by finished_at limit 500 for update skip locked)
-        || array(select id from sendonce.outcomes where not erased and erase_at is not null and state <> 'in_doubt'
-              and erase_at <= now() order by erase_at limit 500 for update skip locked));
 end $$;

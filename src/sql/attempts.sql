@@ -3,13 +3,12 @@
 -- The batches below come sorted by id. So one pass over the index finds the rows, `width_bucket` finds each row's
 -- place in the other arguments, and there is no join for the planner to get wrong.
 
--- Claims ------------------------------------------------------------------------------------------------------------
-
--- Renews a worker's lease and claims what it can. Gives whether the lease holds, and the places of any not held under `token`.
+-- Renews a worker's lease and claims what it can. Gives whether the lease holds, and the places of any not held under
+-- `token`.
 --
 -- A call that errored may have committed, or may yet. The worker repeats it with the same token and a higher fence:
 -- the lease's row lock makes the repeat wait for the first, and the fence stops a first that comes later still.
-create function sendonce.claim(
+create or replace function sendonce.claim(
     worker bigint, fence bigint, token bigint, ids bigint[], versions int[], attempts jsonb,
     out alive boolean, out missed int[]
 ) language plpgsql as $$
@@ -22,51 +21,50 @@ begin
     alive := found;
     if not alive or ids = '{}' then
         return;
+    elsif not pg_try_advisory_xact_lock_shared(sendonce.lock_key('upgrade')) then
+        missed := array(select generate_subscripts(ids, 1));
+        return;
     end if;
 
     update sendonce.queue q
-    set worker = worker, claim = token, claimed_at = now(), attempt = nullif(attempts -> (width_bucket(q.id, ids) - 1), 'null')
+    set worker = worker, claim = token, claimed_at = now(),
+        attempt = nullif(attempts -> (width_bucket(q.id, ids) - 1), 'null')
     where q.id = any (ids) and q.version = versions[width_bucket(q.id, ids)]
       and q.claim is null and q.due_at is null and coalesce(q.deadline > now(), true)
       and q.destination not in (
           select d.id from sendonce.destinations d
-          where (d.paused_at is not null or d.wait_until is not null) and (d.paused_at is not null or d.wait_until > now()))
+          where (d.paused_at is not null or d.wait_until is not null)
+            and (d.paused_at is not null or d.wait_until > now()))
       -- Only a row that somebody has touched can be locked, and testing costs as much as the claim itself.
       and (q.xmax = '0' or exists (select from sendonce.queue r where r.ctid = q.ctid for update skip locked));
     get diagnostics claimed = row_count;
 
     if claimed < cardinality(ids) then
-        missed := array(select n from generate_subscripts(ids, 1) n where (ids[n], versions[n]) = (ids[n + 1], versions[n + 1]) or not exists (
-            select from sendonce.queue q where q.id = ids[n] and q.version = versions[n] and q.claim = token offset 0));
+        missed := array(
+            select n from generate_subscripts(ids, 1) n
+            where (ids[n], versions[n]) = (ids[n + 1], versions[n + 1]) or not exists (
+                select from sendonce.queue q
+                where q.id = ids[n] and q.version = versions[n] and q.claim = token offset 0));
     end if;
 end $$;
 
--- Records -----------------------------------------------------------------------------------------------------------
-
--- Clears the record of destinations that have just answered properly.
-create function sendonce.mark_up(ids int[]) returns void language plpgsql as $$
-begin
-    update sendonce.destinations set strikes = 0, down_since = null, wait_until = null, error = null
-    where id = any (array(
-        select id from sendonce.destinations
-        where id = any (ids) and error is not null and (down_since is not null or coalesce(wait_until < now(), true))
-        for update skip locked));
-end $$;
-
 -- The usual case, many at once: the first try sent every part. Gives the places of any that it left for `record`.
-create function sendonce.record_sent(ids bigint[], tokens bigint[], receipts jsonb, parts jsonb, destinations int[], out missed int[])
+create or replace function sendonce.record_sent(
+    ids bigint[], tokens bigint[], receipts jsonb, parts jsonb, destinations int[], out missed int[]
+)
 language plpgsql as $$
 #variable_conflict use_variable
 declare
     ended int;
 begin
     with gone as (
-        delete from sendonce.queue q where q.id = any (ids) and q.claim = tokens[width_bucket(q.id, ids)] and q.attempts = 0
+        delete from sendonce.queue q
+        where q.id = any (ids) and q.claim = tokens[width_bucket(q.id, ids)] and q.attempts = 0
         returning q.id, q.destination, q.version, q.tenant, q.keep_for, width_bucket(q.id, ids) - 1 as nth
     )
     insert into sendonce.outcomes (id, destination, version, attempts, logged, tenant, state, receipt, parts, erase_at)
-    select g.id, g.destination, g.version + 1, 1, false, g.tenant, 'sent', receipts -> g.nth, nullif(parts -> g.nth, 'null'),
-           now() + g.keep_for
+    select g.id, g.destination, g.version + 1, 1, false, g.tenant, 'sent', receipts -> g.nth,
+           nullif(parts -> g.nth, 'null'), now() + g.keep_for
     from gone g;
     get diagnostics ended = row_count;
     -- A receipt from a lost claim may be older than an outage.
@@ -78,24 +76,43 @@ begin
     end if;
 end $$;
 
--- Applies an attempt's results to the parts, and logs them.
+-- An attempt's results as rows, with what each outcome means. The outcomes are those of `Verdict` in the worker.
 --
--- `attempt` is {names, pieces} if it made the split, and {parts, identity, blind}. A result is {part, outcome, reason, receipt, for_good}.
-create function sendonce.apply(q sendonce.queue, attempt jsonb, results jsonb, recovers boolean) returns sendonce.queue
-language plpgsql as $$
+-- A try counts in `attempts`. A setback leaves the part to be tried again, and starts the clock of `give_up_after`.
+create or replace function sendonce.read_results(results jsonb) returns table (
+    part int, outcome text, reason text, receipt jsonb, wait float8, everybody boolean, for_good boolean,
+    is_try boolean, is_setback boolean
+) language sql immutable as $$
+    select r.*, m.is_try, m.is_setback
+    from jsonb_to_recordset(results)
+        r (part int, outcome text, reason text, receipt jsonb, wait float8, everybody boolean, for_good boolean),
+    lateral (select * from (values
+        ('sent',      true,  false),
+        ('refused',   true,  false),
+        ('retry',     true,  true),
+        ('broken',    true,  true),
+        ('unknown',   true,  true),
+        ('wait',      false, false),
+        ('unsettled', false, false),
+        ('unsent',    false, false)
+    ) m (outcome, is_try, is_setback) where m.outcome = r.outcome offset 0) m -- `offset 0` keeps the results' order
+$$;
+
+-- Applies an attempt's results to the parts, and logs them. `attempt` is the worker's `Attempt`.
+create or replace function sendonce.apply(q sendonce.queue, attempt jsonb, results jsonb, recovers boolean)
+returns sendonce.queue language plpgsql as $$
 declare
     r record;
     part jsonb;
     change jsonb;
 begin
-    if q.parts is null and attempt ? 'names' then
-        select jsonb_agg(jsonb_build_object('name', name, 'state', 'pending') order by n) into q.parts
-        from jsonb_array_elements_text(attempt -> 'names') with ordinality p (name, n);
+    if q.parts is null and attempt ?| '{names,pieces}' then
+        q.parts := sendonce.split(attempt);
         update sendonce.ledger set pieces = array(select jsonb_array_elements_text(attempt -> 'pieces'))
         where tenant = q.tenant and id = q.id and attempt ? 'pieces' and message is not null;
     end if;
 
-    for r in select * from jsonb_to_recordset(results) r (part int, outcome text, reason text, receipt jsonb, for_good boolean) loop
+    for r in select * from sendonce.read_results(results) loop
         part := sendonce.parts_of(q) -> r.part;
         continue when r.outcome = 'unsent' or part is null or part ->> 'state' = 'sent' and part ? 'receipt';
         insert into sendonce.events (key, tenant, event, part, detail, receipt)
@@ -106,7 +123,8 @@ begin
         change := case
             when r.outcome = 'sent' then jsonb_build_object('state', 'sent', 'receipt', r.receipt, 'error', null)
             when r.outcome = 'unknown' then jsonb_build_object(
-                'state', case when recovers and attempt -> 'blind' is null and r.for_good is not true then 'checking' else 'unknown' end,
+                'state', case when recovers and attempt -> 'blind' is null and r.for_good is not true then 'checking'
+                    else 'unknown' end,
                 'unknown_since', coalesce(part -> 'unknown_since', to_jsonb(coalesce(q.claimed_at, now()))),
                 'identity', coalesce(part -> 'identity', attempt -> 'identity'),
                 'resent', coalesce(part -> 'resent', attempt -> 'blind'), 'error', r.reason)
@@ -122,77 +140,54 @@ begin
 end $$;
 
 -- A destination's own time, which stands still while it is paused.
-create function sendonce.clock(d sendonce.destinations) returns timestamptz language sql stable
+create or replace function sendonce.clock(d sendonce.destinations) returns timestamptz language sql stable
 return coalesce(d.paused_at, now()) - d.paused_for;
 
 -- How long until a failing effect is given up.
-create function sendonce.patience(q sendonce.queue, d sendonce.destinations) returns interval language sql stable
+create or replace function sendonce.patience(q sendonce.queue, d sendonce.destinations) returns interval
+language sql stable
 return q.failing_since + d.give_up_after - sendonce.clock(d);
 
-create function sendonce.was_removed(d sendonce.destinations) returns text language sql stable
+create or replace function sendonce.was_removed(d sendonce.destinations) returns text language sql stable
 return format('the destination "%s" was removed', d.name);
 
 -- Ends an attempt on a locked row: applies its results, and decides when to try again.
-create function sendonce.conclude(q sendonce.queue, attempt jsonb, results jsonb) returns text language plpgsql as $$
+create or replace function sendonce.conclude(q sendonce.queue, attempt jsonb, results jsonb) returns text
+language plpgsql as $$
 declare
     d sendonce.destinations;
     backoff float8 := 0;
-    wait float8 := (select max((r ->> 'wait')::float8) from jsonb_array_elements(results) r);
+    seen record;
 begin
+    select max(wait) as wait, bool_or(is_try) as try, bool_or(is_setback) as setback,
+           bool_or(outcome = 'broken') as broken, bool_or(outcome = 'sent') as sent
+    into seen from sendonce.read_results(results);
     select * into d from sendonce.destinations where id = q.destination;
     q := sendonce.apply(q, attempt, results, d.recovers);
-    if results @? '$[*] ? (@.outcome != "unsent" && @.outcome != "wait" && @.outcome != "unsettled")' then
+    if seen.try then
         q.attempts := q.attempts + 1;
     end if;
     if d.removed then
         return sendonce.settle(sendonce.abandon(q, sendonce.was_removed(d)));
     end if;
 
-    if results @? '$[*] ? (@.outcome == "retry" || @.outcome == "broken" || @.outcome == "unknown")' then
+    if seen.setback then
         q.failing_since := coalesce(q.failing_since, sendonce.clock(d));
         q.deadline := least(q.deadline, now() + sendonce.patience(q, d));
         -- A broken destination is paced by its probes, and its effects should be ready when it mends.
-        q.failures := coalesce(q.failures, 0) + (not results @? '$[*] ? (@.outcome == "broken")')::int;
-        backoff := case when results @? '$[*] ? (@.outcome == "broken")' then 1 else least(2 ^ least(q.failures - 1, 12), 3600) end;
+        q.failures := coalesce(q.failures, 0) + (not seen.broken)::int;
+        backoff := case when seen.broken then 1 else least(2 ^ least(q.failures - 1, 12), 3600) end;
         backoff := backoff * (0.75 + random() / 2);
-    elsif results @? '$[*] ? (@.outcome == "sent")' then
+    elsif seen.sent then
         q.failures := null;
     end if;
-    q.due_at := now() + make_interval(secs => nullif(greatest(backoff, wait), 0));
+    q.due_at := now() + make_interval(secs => nullif(greatest(backoff, seen.wait), 0));
     return sendonce.settle(q);
 end $$;
 
--- What an attempt says about its destination. Gives whether the destination now takes no sends, or only probes.
---
--- Twenty strikes put it down. An effect that has failed before adds none, as the fault may be its own,
--- but once the destination is down its try is a probe like any other.
-create function sendonce.judge(destination int, results jsonb, first_failure boolean) returns boolean language plpgsql as $$
-declare
-    r record;
-    closed boolean;
-begin
-    select * into r from jsonb_to_recordset(results) r (outcome text, reason text, wait float8, everybody boolean)
-    order by array_position('{sent,broken,wait,refused,unknown,retry}', outcome) limit 1;
-    if r.outcome in ('sent', 'refused') then
-        perform sendonce.mark_up(array[destination]);
-    elsif r.outcome = 'wait' and r.everybody then
-        update sendonce.destinations set wait_until = greatest(wait_until, now() + make_interval(secs => r.wait)), error = r.reason
-        where id = destination returning true into closed;
-    elsif r.outcome = 'broken' or r.outcome in ('unknown', 'retry')
-        and (first_failure or (select down_since is not null from sendonce.destinations where id = destination)) then
-        update sendonce.destinations
-        set strikes = least(20, strikes + case r.outcome when 'broken' then 20 when 'unknown' then 4 else 1 end), error = r.reason
-        where id = destination returning strikes = 20 into closed;
-        -- Probes come a second apart at first, and never more than fifteen.
-        update sendonce.destinations set down_since = coalesce(down_since, now()),
-            wait_until = greatest(wait_until, now() + least(greatest((now() - down_since) / 2, '1 second'), '15 seconds'))
-        where id = destination and closed;
-    end if;
-    return coalesce(closed, false);
-end $$;
-
 -- A receipt that comes after its claim was taken away. It counts wherever the effect is by now.
-create function sendonce.record_late(effect bigint, attempt jsonb, receipts jsonb) returns text language plpgsql as $$
+create or replace function sendonce.record_late(effect bigint, attempt jsonb, receipts jsonb) returns text
+language plpgsql as $$
 declare
     q sendonce.queue;
     o sendonce.outcomes;
@@ -208,7 +203,8 @@ begin
     parts := coalesce(q.parts, o.parts);
     -- A repeat of a call whose answer was lost.
     if o.state = 'sent' and parts is null
-        or not exists (select from jsonb_array_elements(receipts) r where parts -> (r ->> 'part')::int -> 'receipt' is null) then
+        or not exists (
+            select from jsonb_array_elements(receipts) r where parts -> (r ->> 'part')::int -> 'receipt' is null) then
         return coalesce(o.state, 'pending');
     end if;
 
@@ -222,17 +218,19 @@ begin
     elsif o.state in ('cancelled', 'expired') or o.erased then
         q := sendonce.abandon(q, coalesce(o.error, o.state));
     end if;
-    return sendonce.settle(q, case when o.state = 'dismissed' and sendonce.state_of(q.parts) <> 'sent' then o.state end);
+    return sendonce.settle(
+        q, case when o.state = 'dismissed' and sendonce.state_of(q.parts) <> 'sent' then o.state end);
 end $$;
 
--- Records any attempt, and may be repeated. `token` is null if it ended before a claim. A null state asks for another call.
-create function sendonce.record(
+-- Records any attempt, and may be repeated. `token` is null if it ended before a claim. A null state asks for another
+-- call.
+create or replace function sendonce.record(
     effect bigint, key uuid, version int, token bigint, attempt jsonb, results jsonb, out state text, out closed boolean
 ) language plpgsql as $$
 #variable_conflict use_variable
 declare
     q sendonce.queue;
-    receipts jsonb := jsonb_path_query_array(results, '$[*] ? (@.outcome == "sent")');
+    receipts jsonb := jsonb_path_query_array(results, '$[*] ? (@.receipt != null)');
 begin
     closed := false;
     select * into q from sendonce.queue r

@@ -1,65 +1,8 @@
 -- The way in. All of it runs inside the app's transaction.
 
-create function sendonce.ledger_key(tenant text, turn text, slot text) returns uuid
-language plpgsql immutable strict parallel safe as $$
-declare
-    hash bytea := pg_catalog.sha256(pg_catalog.convert_to(tenant, 'UTF8') || '\x00'::bytea
-        || pg_catalog.convert_to(turn, 'UTF8') || '\x00'::bytea || pg_catalog.convert_to(slot, 'UTF8'));
-begin
-    -- With the version (8) and variant bits of a UUID.
-    return pg_catalog.encode(pg_catalog.set_byte(pg_catalog.set_byte(pg_catalog.substr(hash, 1, 16),
-        6, pg_catalog.get_byte(hash, 6) & 15 | 128), 8, pg_catalog.get_byte(hash, 8) & 63 | 128), 'hex');
-end $$;
-
--- Tells a replay from a different message, also after the first is erased. JSON from `jsonb` has no line break.
-create function sendonce.digest(destination text, message text) returns uuid language sql stable
-return encode(substr(sha256(convert_to(concat(destination, E'\n', message), 'UTF8')), 1, 16), 'hex')::uuid;
-
--- Cryptographic, so that no tenant can name a lane that collides with another's.
-create function sendonce.short_hash(first text, second text) returns bigint language sql stable
-return ('x' || encode(sha256(convert_to(first, 'UTF8') || '\x00'::bytea || convert_to(second, 'UTF8')), 'hex'))::bit(64)::bigint;
-
-create function sendonce.addressees(message jsonb) returns setof text language sql immutable as $$
-    select one #>> '{}' from jsonb_path_query(jsonb_build_array(message -> 'to', message -> 'cc', message -> 'bcc'), 'lax $[*][*]') one
-    where one <> 'null'
-$$;
-
--- Whom a message's rate per recipient concerns. A mail's display names and capitals make no difference.
-create function sendonce.recipients(message jsonb, family text) returns bigint[] language sql stable as $$
-    select array_agg(distinct sendonce.short_hash('', coalesce(lower(address[1]), one)))
-    from sendonce.addressees(message) one
-    left join regexp_matches(left(one, 32768), '[^\s<>,;"@]+@[^\s<>,;"]+', 'g') address on family = 'mail'
-$$;
-
--- NOTIFY makes commits go one at a time, so notify only a relay that sleeps: it holds this lock while it does.
--- A transaction that gets the lock keeps the relay awake until it ends.
-create function sendonce.sleep_lock() returns bigint language sql immutable
-return x'73656e646f6e6301'::bigint;
-
-create function sendonce.wake() returns boolean language sql
-return pg_try_advisory_xact_lock_shared(sendonce.sleep_lock()) or pg_notify('sendonce', '') is not null;
-
--- What a row's `txid` becomes as it enters the queue: this transaction's, with the relay woken, unless the row must wait.
-create function sendonce.ready(due_at timestamptz) returns bigint language sql
-return case when due_at is null and sendonce.wake() then sendonce.txid() end;
-
-create function sendonce.refuse(problem text) returns void language plpgsql as $$
-begin
-    if problem is not null then
-        raise invalid_parameter_value using message = 'sendonce: ' || problem;
-    end if;
-end $$;
-
-create function sendonce.check_id(name text, id text) returns text language sql immutable
-return case when id is null or octet_length(id) not between 1 and 255 then name || ' takes 1 to 255 bytes' end;
-
--- `given` as a plain length of time, or null unless it is from nothing to `most`.
--- Months and days that cancel out would pass a comparison, and then overflow when they are added to a time.
-create function sendonce.span(given interval, most interval) returns interval language sql immutable
-return case when extract(epoch from given) between 0 and extract(epoch from most) then make_interval(secs => extract(epoch from given)) end;
-
 -- What a name may mean to a tenant: first its own destination, then the shared one. The first row counts.
-create function sendonce.destinations_for(tenant text, name text) returns table (id int, family text, rate_per_recipient float8)
+create or replace function sendonce.destinations_for(tenant text, name text)
+returns table (id int, family text, rate_per_recipient float8)
 language sql stable as $$
     select id, family, rate_per_recipient from sendonce.destinations where name = $2 and tenant = $1 and not removed
     union all
@@ -68,7 +11,7 @@ language sql stable as $$
 $$;
 
 -- Answers a second enqueue of a key, or gives nulls if there was no first.
-create function sendonce.replay(key uuid, digest uuid, out outcome text, out state text)
+create or replace function sendonce.replay(key uuid, digest uuid, out outcome text, out state text)
 language plpgsql set enable_seqscan = off set jit = off as $$
 declare
     first record;
@@ -87,7 +30,8 @@ begin
     outcome := case when first.digest = digest then 'replayed' else 'differs' end;
     if outcome = 'differs' and first.just_now then
         raise invalid_parameter_value using hint = 'Give each message of a turn a slot of its own.', message = format(
-            'sendonce: slot "%s" of turn "%s" was given two different messages in one transaction', first.slot, first.turn);
+            'sendonce: slot "%s" of turn "%s" was given two different messages in one transaction',
+            first.slot, first.turn);
     elsif outcome = 'differs' then
         insert into sendonce.events (key, tenant, event, detail)
         values (key, first.tenant, 'differs', 'a replay had another message or destination, and was not sent');
@@ -96,7 +40,7 @@ end $$;
 
 -- Postgres prepares each expression anew in each transaction that reaches it, and that is half of what a call costs.
 -- So whatever a plain call does not need stands behind an `if`.
-create function sendonce.enqueue(
+create or replace function sendonce.enqueue(
     turn text, slot text, destination text, message jsonb,
     tenant text default null, lane text default null, priority text default 'normal',
     send_at timestamptz default null, expires_at timestamptz default null, needs_approval boolean default false,
@@ -124,22 +68,28 @@ begin
 
     if (found and '' <> all (array[tenant, turn, slot]) and octet_length(tenant || turn || slot) <= 255
         and octet_length(body) <= 25 * 1024 * 1024) is not true then
-        perform sendonce.refuse(coalesce(sendonce.check_id('tenant', tenant), sendonce.check_id('turn', turn), sendonce.check_id('slot', slot)));
+        perform sendonce.refuse(coalesce(
+            sendonce.check_id('tenant', tenant), sendonce.check_id('turn', turn), sendonce.check_id('slot', slot)));
         problem := case
             when id is null then format('unknown destination "%s"', left(destination, 255))
             when body is null then 'message is null'
-            when octet_length(body) > 25 * 1024 * 1024 then format('message is %s bytes; the limit is 25 MiB', octet_length(body))
+            when octet_length(body) > 25 * 1024 * 1024
+                then format('message is %s bytes; the limit is 25 MiB', octet_length(body))
         end;
     end if;
-    if needs_approval or priority <> 'normal' or num_nonnulls(send_at, expires_at, keep_for, report_to, traceparent) > 0 then
+    if needs_approval or priority <> 'normal'
+      or num_nonnulls(send_at, expires_at, keep_for, report_to, traceparent) > 0 then
         due_at := case when needs_approval then 'infinity' when send_at > clock_timestamp() then send_at end;
         if report_to is not null then
-            select d.id into report_id from (select * from sendonce.destinations_for(tenant, report_to) limit 1) d where d.family = 'webhook';
+            select d.id into report_id from (select * from sendonce.destinations_for(tenant, report_to) limit 1) d
+            where d.family = 'webhook';
         end if;
         problem := coalesce(problem, case
             when priority not in ('normal', 'bulk') then 'priority is either normal or bulk'
-            when report_to is not null and report_id is null then format('report_to "%s" is no webhook destination', left(report_to, 255))
-            when keep_for is not null and sendonce.span(keep_for, '1000 years') is null then 'keep_for is negative or over 1000 years'
+            when report_to is not null and report_id is null
+                then format('report_to "%s" is no webhook destination', left(report_to, 255))
+            when keep_for is not null and sendonce.span(keep_for, '1000 years') is null
+                then 'keep_for is negative or over 1000 years'
             when send_at not between '0001-01-01Z' and '9999-12-31Z' then 'send_at is out of range'
             when expires_at not between '0001-01-01Z' and '9999-12-31Z' then 'expires_at is out of range'
             when octet_length(traceparent) > 255 then 'traceparent is over 255 bytes'
@@ -153,7 +103,8 @@ begin
             end if;
         end if;
         if lane is not null or family = 'chat' then
-            problem := coalesce(problem, case when octet_length(lane) not between 1 and 255 then 'lane takes 1 to 255 bytes' end);
+            problem := coalesce(
+                problem, case when octet_length(lane) not between 1 and 255 then 'lane takes 1 to 255 bytes' end);
             lane := coalesce(lane, destination || ':' || left(message ->> 'to', 255));
             lane_hash := sendonce.short_hash(tenant, lane);
             place := case when due_at is null and lane is not null then id end;
@@ -166,13 +117,14 @@ begin
     if problem is null then
         insert into sendonce.ledger (id, key, digest, destination_id, bulk, tenant, turn, slot, destination, message,
                                      lane, send_at, expires_at, keep_for, report_to, traceparent)
-        values (id, key, sendonce.digest(destination, body), destination_id, (priority = 'bulk') is true, tenant, turn, slot,
-                destination, body, lane, send_at, expires_at, keep_for, report_id, traceparent)
+        values (id, key, sendonce.digest(destination, body), destination_id, (priority = 'bulk') is true,
+                tenant, turn, slot, destination, body, lane, send_at, expires_at, keep_for, report_id, traceparent)
         on conflict on constraint one_effect_a_key do nothing;
         if found then
-            insert into sendonce.queue (id, key, destination, size, bulk, tenant, txid, due_at, deadline, keep_for, lane, place, recipients)
-            values (id, key, destination_id, octet_length(body), (priority = 'bulk') is true, tenant, sendonce.ready(due_at),
-                    due_at, expires_at, keep_for, lane_hash, place, recipients);
+            insert into sendonce.queue (
+                id, key, destination, size, bulk, tenant, txid, due_at, deadline, keep_for, lane, place, recipients)
+            values (id, key, destination_id, octet_length(body), (priority = 'bulk') is true, tenant,
+                    sendonce.ready(due_at), due_at, expires_at, keep_for, lane_hash, place, recipients);
             outcome := 'created';
             state := sendonce.unfinished_state(null, due_at);
             return;

@@ -1,11 +1,8 @@
--- The tables. They are no part of the contract: apps use the functions and views.
+-- The tables as the first release left them after its ten migrations. A database that it made skips this file.
+-- They are no part of the contract: apps use the functions and views, which are in src/sql.
 --
 -- An effect is one ledger row for ever, and one more: in `queue` while unfinished, in `outcomes` afterwards.
 -- `enqueue` pays for every index, check and foreign key on the first two, so they have only what is needed.
-
--- This transaction's id. The relay finds new work by it, because ids are not handed out in commit order.
-create function sendonce.txid() returns bigint language sql
-return pg_current_xact_id()::text::bigint;
 
 -- Effects' ids and their places in lanes. Uncached, so that a later transaction always draws a larger one.
 create sequence sendonce.ids;
@@ -32,7 +29,7 @@ create table sendonce.destinations (
     strikes int not null default 0, -- failures since the last success, weighted
     down_since timestamptz,
     error text,
-    txid bigint not null default sendonce.txid()
+    txid bigint not null default pg_current_xact_id()::text::bigint
 );
 create unique index destinations_by_name on sendonce.destinations (name, tenant) nulls not distinct where not removed;
 create index destinations_feed on sendonce.destinations (txid);
@@ -60,7 +57,8 @@ create table sendonce.ledger (
     pieces text[],                  -- a long text's payloads, fixed by its first attempt
     primary key (tenant, id)
 );
--- Not led by the tenant: a plan made on an empty table would take it for the primary key, and read a tenant's every row.
+-- Not led by the tenant: a plan made on an empty table would take it for the primary key, and read a tenant's every
+-- row.
 create index ledger_by_turn on sendonce.ledger (turn, tenant);
 
 -- Unfinished effects. A claim changes no indexed column and finds room on its page, so it is a HOT update.
@@ -165,4 +163,113 @@ create table sendonce.roles (
     system boolean not null,
     recover boolean not null,
     constraint bound_roles_see_one_tenant check (tenant is null or not (system or recover))
+);
+
+-- One row for ever, so that a finished turn never starts again.
+create table sendonce.runs (
+    tenant text collate "C" not null,
+    turn text collate "C" not null,
+    state text not null default 'running' constraint known_state check (state in ('running', 'finished', 'set_aside')),
+    token uuid,
+    attempt int not null default 1,
+    attempts_left int not null,
+    max_attempts int not null,
+    input jsonb,                    -- null once erased
+    error text,                     -- why it was set aside or ended unrun
+    started_at timestamptz not null default now(),
+    finished_at timestamptz,
+    primary key (tenant, turn),
+    constraint held_only_while_running check (token is null or state = 'running'),
+    constraint erased_only_when_finished check (input is not null or state = 'finished')
+);
+create index runs_running on sendonce.runs (started_at) where state = 'running';
+create index runs_running_by_tenant on sendonce.runs (tenant, started_at) where state = 'running';
+create index runs_set_aside on sendonce.runs (tenant, turn) where state = 'set_aside';
+create index runs_kept on sendonce.runs (finished_at) where state = 'finished' and input is not null;
+
+create table sendonce.leases (
+    tenant text collate "C" not null,
+    turn text collate "C" not null,
+    token uuid,
+    length interval not null,
+    ends_at timestamptz not null,
+    primary key (tenant, turn)
+) with (fillfactor = 80);
+
+create table sendonce.memories (
+    tenant text collate "C" not null,
+    turn text collate "C" not null,
+    name text collate "C" not null,
+    value jsonb not null,
+    created_at timestamptz not null default now(),
+    primary key (tenant, turn, name)
+);
+create index memories_kept on sendonce.memories (created_at);
+
+create table sendonce.tokens (
+    id int generated always as identity primary key,
+    hash bytea not null unique,     -- SHA-256 of 244 random bits
+    tenant text collate "C"         -- null: an operator's
+        constraint tenant_takes_1_to_255_bytes check (octet_length(tenant) between 1 and 255),
+    name text constraint name_takes_1_to_200_bytes check (octet_length(name) between 1 and 200),
+    scopes text[] not null constraint known_scopes check (scopes <@ '{send,read,approve,resolve,manage}'),
+    created_at timestamptz not null default now(),
+    revoked_at timestamptz
+);
+create index destinations_by_tenant on sendonce.destinations (tenant) where not removed;
+
+-- All of a tenant's settings are encrypted, since a URL can be a secret too. The key never reaches the database.
+create table sendonce.sealed_settings (
+    destination int primary key references sendonce.destinations,
+    sealed bytea not null
+);
+
+-- One row for each statement that ended or reopened effects. Nothing is updated, so workers never wait for each other.
+create table sendonce.tally_log (
+    at timestamptz not null default now(),
+    tenants text[] collate "C" not null,
+    destinations int[] not null,
+    states text[] not null,
+    changes bigint[] not null
+) with (vacuum_truncate = false);
+alter table sendonce.tally_log alter tenants set storage external, alter destinations set storage external,
+    alter states set storage external, alter changes set storage external;
+
+create table sendonce.totals (
+    tenant text collate "C" not null,
+    destination int not null,
+    state text not null,
+    effects bigint not null,
+    changed_at timestamptz not null,
+    primary key (tenant, destination, state)
+) with (fillfactor = 50);
+
+-- Endings in the last hour.
+create table sendonce.minutes (
+    tenant text collate "C" not null,
+    minute timestamptz not null,
+    state text not null,
+    effects bigint not null,
+    primary key (tenant, minute, state)
+) with (fillfactor = 50);
+
+-- The latest count of a queue that is too long to count at each question.
+create table sendonce.census (
+    tenant text collate "C" not null,
+    destination int not null,
+    awaiting_approval bigint not null,
+    scheduled bigint not null,
+    retrying bigint not null,
+    due bigint not null,
+    sending bigint not null,
+    due_since timestamptz,
+    free_since timestamptz,         -- the same, among those that no retrying effect holds up in a lane
+    next_at timestamptz,
+    counted_at timestamptz not null
+);
+
+create table sendonce.bookkeeping (
+    tallied_at timestamptz not null,
+    horizon bigint,                 -- of the oldest snapshot, as last seen
+    horizon_since timestamptz
 );

@@ -1,0 +1,98 @@
+-- What people do to one effect: cancel, approve, retry or resolve it.
+--
+-- `sendonce.allows(action, state)` is written from `Action::states` in src/db/effects.rs.
+
+-- Does `action` to one effect if its state allows. The state is null for a key that the tenant does not have.
+create or replace function sendonce.act_for(
+    tenant text, key uuid, action text, actor text, out done boolean, out state text, out obstacle text
+)
+language plpgsql set enable_seqscan = off set jit = off as $$
+#variable_conflict use_variable
+declare
+    l record;
+    q sendonce.queue;
+begin
+    if sendonce.allows(action, '') is null then
+        raise invalid_parameter_value using message = 'sendonce: an effect is resolved as sent, resend or dismiss';
+    elsif octet_length(actor) > 255 then
+        raise invalid_parameter_value using message = 'sendonce: "by" takes at most 255 bytes';
+    end if;
+    -- `|| ''` keeps the planner from reading the tenant's every row by the primary key.
+    select e.id, e.send_at, e.expires_at, e.destination_id into l from sendonce.ledger e
+    where e.key = key and e.tenant || '' = tenant;
+
+    -- Only a row that allows the action is locked, since the app's transaction may stay open.
+    select * into q from sendonce.queue r
+    where r.id = l.id and sendonce.allows(action, sendonce.unfinished_state(r.claim, r.due_at))
+      and not sendonce.reached_anyone(r.parts)
+    for update;
+    if not found then
+        perform from sendonce.outcomes o
+        where o.id = l.id and not o.erased and sendonce.allows(action, o.state) for update;
+        if found then
+            -- Nothing could be sent, and trying would wipe out what is known.
+            select case when l.expires_at <= now() then 'it has expired' when d.removed then sendonce.was_removed(d) end
+            into obstacle from sendonce.destinations d where d.id = l.destination_id and action in ('retry', 'resend');
+            if obstacle is null then
+                q := sendonce.reopen(l.id);
+            end if;
+        end if;
+    end if;
+    done := q.id is not null;
+    if not done then
+        state := coalesce(
+            (select o.state from sendonce.outcomes o where o.id = l.id),
+            (select sendonce.unfinished_state(r.claim, r.due_at) from sendonce.queue r where r.id = l.id));
+        obstacle := coalesce(obstacle, case
+            when state is null then 'there is no such effect'
+            when not sendonce.allows(action, state) then 'it is ' || state
+            when action = 'cancel' then 'a part of it was sent, or may have been'
+            else 'its message has been erased'
+        end);
+        return;
+    end if;
+
+    insert into sendonce.events (key, tenant, event, actor)
+    values (key, tenant, case when action in ('sent', 'resend', 'dismiss') then 'resolve_' || action else action end,
+            coalesce(actor, sendonce.caller()));
+    q.due_at := case when l.send_at > now() then l.send_at end;
+    case action
+        when 'retry' then
+            q.parts := sendonce.change_parts(q.parts, '{failed}', '{"state": "pending", "error": null}');
+            -- A message that could not be rendered was never split.
+            q.parts := nullif(q.parts, sendonce.parts_of(null));
+        when 'sent' then
+            q.parts := sendonce.change_parts(
+                q.parts, '{unknown}', '{"state": "sent", "error": null, "maybe_partly": null}');
+            q.error := null;
+        when 'resend' then
+            q.parts := sendonce.change_parts(q.parts, '{unknown}',
+                '{"state": "pending", "error": null, "unknown_since": null, "identity": null, "maybe_partly": null}');
+            q.parts := nullif(q.parts, sendonce.parts_of(null));
+        else
+            null;
+    end case;
+    state := case
+        when action = 'cancel' then sendonce.settle(q, 'cancelled')
+        when action = 'dismiss' then sendonce.settle(q, 'dismissed')
+        when action = 'approve' and q.deadline <= now() then sendonce.expire(q)
+        else sendonce.settle(q)
+    end;
+end $$;
+
+create or replace function sendonce.act(
+    key uuid, action text, by text default null, out done boolean, out state text, out obstacle text
+)
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+    select * from sendonce.act_for(sendonce.required_tenant(), $1, $2, $3)
+$$;
+
+create or replace function sendonce.cancel(key uuid, by text default null) returns text
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+    select state from sendonce.act($1, 'cancel', $2)
+$$;
+
+create or replace function sendonce.approve(key uuid, by text default null) returns text
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+    select state from sendonce.act($1, 'approve', $2)
+$$;

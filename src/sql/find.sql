@@ -1,0 +1,87 @@
+-- Finding effects, without reading all of history.
+
+-- The newest effects that match, for the caller to read from a view. Through the view alone the planner knows neither
+-- the tenant nor which index holds a state, and may read all of history to fill one page.
+create or replace function sendonce.find_for(
+    only_tenant text, in_state text, to_destination text, of_turn text, with_key uuid,
+    since timestamptz, until timestamptz, before bigint, most bigint
+) returns table (tenant text, id bigint) language plpgsql stable rows 100 set jit = off set random_page_cost = 1.1 as $$
+declare
+    home text := case when in_state in ('awaiting_approval', 'pending', 'sending') then 'sendonce.queue'
+                      when in_state is not null then 'sendonce.outcomes' end;
+    is_in_state text := case in_state
+        when 'sending' then 'p.claim is not null'
+        when 'awaiting_approval' then $c$p.due_at = 'infinity'$c$
+        when 'pending' then $c$p.claim is null and p.due_at is distinct from 'infinity'$c$
+        else 'p.state = $2' end;
+    source text := 'sendonce.ledger l';
+    named int[];
+    low bigint := 0;
+    high bigint := coalesce(before - 1, 9223372036854775807);
+begin
+    -- A destination that is mistyped, or was never used, would otherwise be sought through all of history.
+    if to_destination is not null then
+        named := array(select d.id from sendonce.destinations d
+            where d.name = to_destination and coalesce(d.tenant = only_tenant, true));
+        if not (exists (
+            select from sendonce.totals t where t.destination = any (named) and coalesce(t.tenant = only_tenant, true))
+            or exists (select from sendonce.tally_log t, unnest(t.tenants, t.destinations) c (tenant, destination)
+                       where c.destination = any (named) and coalesce(c.tenant = only_tenant, true))
+            or named <> '{}' and exists (
+                select from sendonce.queue q
+                where q.destination = any (named) and coalesce(q.tenant = only_tenant, true))) then
+            return;
+        end if;
+    end if;
+    if since is not null then
+        -- Whatever was sent before `since` drew its id before anything that was enqueued after.
+        select coalesce(max(o.id), 0) into low from (
+            select o.id from sendonce.outcomes o
+            where not o.erased and o.erase_at is null and o.state <> 'in_doubt' and not o.logged
+              and o.finished_at < since
+            order by o.finished_at desc limit 1) o;
+    end if;
+    if home is not null then
+        execute format('select greatest($1, min(id)), least($2, coalesce(max(id), 0)) from %s', home) into low, high
+        using low, high;
+    end if;
+
+    if with_key is not null then
+        source := '(select * from sendonce.ledger where key = $5 offset 0) l';
+    elsif of_turn is not null then
+        source := '(select * from sendonce.ledger where turn = $4 and (tenant = $1 or $1 is null) offset 0) l';
+    elsif home is null and only_tenant is null then
+        source := '(select tenant, id from sendonce.queue union all select tenant, id from sendonce.outcomes) u
+                   left join sendonce.ledger l using (tenant, id)';
+    end if;
+    if home is not null and num_nonnulls(with_key, of_turn, to_destination, since, until) = 0
+        and (only_tenant is null or in_state not in ('pending', 'sent')) then
+        source := home || ' p';
+    elsif home is not null then
+        source := format('%s join %s p using (tenant, id)', source, home);
+    end if;
+
+    return query execute concat_ws(' and ',
+        format('select tenant collate "default", id from %s where id between $8 and $9', source),
+        case when only_tenant is not null then 'tenant = $1' end,
+        case when in_state is not null then is_in_state end,
+        case when to_destination is not null then 'l.destination = $3' end,
+        -- As with `pause`, a name without a tenant means the shared destination, and not tenants' own of that name.
+        (select 'l.destination_id in (select d.id from sendonce.destinations d where d.name = $3 and d.tenant is null)'
+         from sendonce.destinations d
+         where only_tenant is null and d.name = to_destination and d.tenant is null limit 1),
+        case when of_turn is not null then 'l.turn = $4' end,
+        case when since is not null then 'l.created_at >= $6' end,
+        case when until is not null then 'l.created_at < $7' end
+    ) || ' order by id desc limit $10'
+    using only_tenant, in_state, to_destination, of_turn, with_key, since, until, low, high, most;
+end $$;
+
+create or replace function sendonce.find(
+    only_tenant text, in_state text, to_destination text, of_turn text, with_key uuid,
+    since timestamptz, until timestamptz, before bigint, most bigint
+) returns table (tenant text, id bigint) language sql stable rows 100 security definer
+set search_path = pg_catalog, pg_temp as $$
+    select * from sendonce.find_for(sendonce.current_tenant(), $2, $3, $4, $5, $6, $7, $8, $9)
+    where sendonce.current_tenant() = coalesce($1, sendonce.current_tenant())
+$$;
