@@ -10,10 +10,10 @@ use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 use super::chat::markup::matrix::html;
-use super::chat::{Chat, Piece, addressed, path_and_body};
+use super::chat::{Chat, Piece, addressed, bad, body_of, id_in, path_and_body, receipt};
 use super::http::{Client, Method, Reply, Token, wait};
 use super::net::Net;
-use super::{Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
+use super::{Action, Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
 use crate::config::Settings;
 use crate::effect::{Outcome, Scope};
 
@@ -23,6 +23,8 @@ pub const KIND: Kind =
 
 /// Bytes of JSON. An event has 65,536, and the homeserver adds ids, hashes and signatures.
 const CONTENT_LIMIT: usize = 60_000;
+/// An edit also carries its text for clients that know no edits. This much of it fits beside the longest content.
+const FALLBACK_LIMIT: usize = 150;
 
 struct Matrix {
     client: Client,
@@ -52,10 +54,7 @@ fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
 impl Sender for Matrix {
     fn render(&self, message: &Message) -> Result<Rendered, String> {
         let chat = Chat::read(message)?;
-        if !chat.to.starts_with('!') {
-            return Err("bad chat message: `to` must be a room's id, which begins with `!`, and not an alias".into());
-        }
-        let path = format!("/rooms/{}/send/m.room.message/", utf8_percent_encode(&chat.to, NON_ALPHANUMERIC));
+        let path = format!("{}/send/m.room.message/", room(&chat.to)?);
         chat.render(|piece| {
             // With `m.mentions` present and empty, `@room` and names in the text notify nobody.
             let mut content = json!({"msgtype": "m.text", "body": piece.plain(), "m.mentions": {}});
@@ -72,13 +71,27 @@ impl Sender for Matrix {
     }
 
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a> {
-        let (path, body) = path_and_body(&parcel.payload);
-        let read = |reply| match self.read(&reply) {
-            Ok(Answer { event_id: Some(id), .. }) => Outcome::Sent(json!({"id": id})),
-            Ok(_) => reply.unreadable(),
-            Err(outcome) => outcome,
+        let (path, body) = match call(parcel) {
+            Ok(call) => call,
+            Err(reason) => return Prepared::Stopped(Outcome::Refused(reason)),
         };
-        self.client.prepare(self.client.request(Method::PUT, &format!("{path}{}", parcel.key)), body, read).await
+        let (request, bytes) = (self.client.request(Method::PUT, &format!("{path}{}", parcel.key)), body.to_string());
+        let read = move |reply| match (self.read(&reply), &parcel.action) {
+            (Ok(Answer { event_id: Some(id), .. }), Action::Post) => {
+                Outcome::Sent(receipt(json!({"id": id}), &body["m.relates_to"]["event_id"]))
+            }
+            // Later edits must name the original event, not this one.
+            (Ok(Answer { event_id: Some(_), .. }), Action::Edit(receipt) | Action::Delete { receipt, .. }) => {
+                Outcome::Sent(receipt.clone())
+            }
+            (Ok(_), _) => reply.unreadable(),
+            (Err(outcome), _) => outcome,
+        };
+        self.client.prepare(request, bytes.into(), read).await
+    }
+
+    fn edits(&self) -> bool {
+        true
     }
 
     fn recovery(&self) -> Recovery {
@@ -133,6 +146,38 @@ impl Matrix {
             (_, "M_USER_DEACTIVATED" | "M_USER_SUSPENDED" | "M_USER_LIMIT_EXCEEDED") => Outcome::Broken(reason),
             _ => Outcome::Refused(reason),
         })
+    }
+}
+
+/// The path of a parcel's request, up to its transaction id, and the body.
+fn call(parcel: &Parcel) -> Result<(String, Value), String> {
+    let path = path_and_body(&parcel.payload).0.into_owned();
+    let event = |receipt| id_in(receipt, "id").ok_or_else(|| bad("the message to change has no known id"));
+    Ok(match &parcel.action {
+        Action::Post => (path, body_of(&parcel.payload, &[])),
+        Action::Edit(receipt) => {
+            let content = body_of(&parcel.payload, &["m.relates_to"]);
+            let text = content["body"].as_str().unwrap_or_default();
+            let (shown, rest) = text.split_at(text.floor_char_boundary(FALLBACK_LIMIT));
+            let edit = json!({
+                "msgtype": "m.text",
+                "body": format!("* {shown}{}", if rest.is_empty() { "" } else { "…" }),
+                "m.mentions": {},
+                "m.new_content": content,
+                "m.relates_to": {"rel_type": "m.replace", "event_id": event(receipt)?},
+            });
+            (path, edit)
+        }
+        Action::Delete { to, receipt } => {
+            (format!("{}/redact/{}/", room(to)?, utf8_percent_encode(&event(receipt)?, NON_ALPHANUMERIC)), json!({}))
+        }
+    })
+}
+
+fn room(id: &str) -> Result<String, String> {
+    match id.starts_with('!') {
+        true => Ok(format!("/rooms/{}", utf8_percent_encode(id, NON_ALPHANUMERIC))),
+        false => Err(bad("`to` must be a room's id, which begins with `!`, and not an alias")),
     }
 }
 

@@ -49,7 +49,7 @@ pub struct Kind {
 pub(crate) fn check(family: Family, message: &Message) -> Result<(), String> {
     match family {
         Family::Mail => mail::Mail::read(&message.json, &mail::Senders::anybody()).map(drop),
-        Family::Chat => chat::Chat::read(message).map(drop),
+        Family::Chat => chat::check(message),
         Family::Webhook => Ok(()),
     }
 }
@@ -72,6 +72,11 @@ pub trait Sender: Send + Sync {
     /// Does all that can be done while it is still certain that nothing is sent, such as connecting.
     /// The future may be dropped at any point.
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a>;
+
+    /// Whether `prepare` also takes [`Action::Edit`] and [`Action::Delete`].
+    fn edits(&self) -> bool {
+        false
+    }
 
     /// What the provider offers after an unknown outcome.
     fn recovery(&self) -> Recovery {
@@ -127,11 +132,29 @@ pub struct Parcel {
     /// The key for the provider: the same on every attempt, and different for each piece.
     pub key: Uuid,
     pub payload: Bytes,
+    pub action: Action,
+    /// Whether an earlier attempt under this key went unanswered.
+    pub is_repeat: bool,
+    /// A chat message's JSON. Its files are read from here, so that the stored pieces stay small.
+    pub message: Bytes,
     /// For [`Rendered::Recipients`]: the sender, and the addresses that have yet to get it.
     pub from: String,
     pub recipients: Vec<String>,
     /// A well-formed W3C trace context, if the app gave one.
     pub traceparent: Option<String>,
+}
+
+/// What a parcel does. An edit or a deletion is safe to repeat, and its success gives back the receipt that it names.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Action {
+    /// Sends the payload as a new message.
+    #[default]
+    Post,
+    /// Gives the message with this receipt the text of the payload, which is a piece like any other.
+    /// Each new text needs a key of its own.
+    Edit(Receipt),
+    /// Removes the message with this receipt from the chat `to`. It has no payload.
+    Delete { to: String, receipt: Receipt },
 }
 
 /// How far [`Sender::prepare`] got.

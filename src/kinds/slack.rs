@@ -9,11 +9,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use url::form_urlencoded;
 
-use super::chat::markup::slack::{mrkdwn, rich_text};
-use super::chat::{Chat, within};
+use super::chat::markup::slack::{mrkdwn, rich_text, unescape};
+use super::chat::{Chat, bad, body_of, id_in, receipt, within};
 use super::http::{Client, Method, Reply, Token, wait};
 use super::net::Net;
-use super::{Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
+use super::{Action, Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
 use crate::config::Settings;
 use crate::effect::{Outcome, Receipt, Scope};
 
@@ -81,19 +81,38 @@ impl Sender for Slack {
             }
             // In Slack, a reply is a message in a thread.
             if let Some(parent) = chat.thread.as_deref().or(chat.reply_to.as_deref()) {
-                body["thread_ts"] = parent.into();
+                body["thread_ts"] = timestamp(parent).into();
             }
             serde_json::to_string(&body).ok()
         })
     }
 
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a> {
-        let read = |reply| match self.read(&reply) {
-            Ok(Answer { ts: Some(ts), channel, .. }) => Outcome::Sent(json!({"id": ts, "channel": channel})),
-            Ok(_) => reply.unreadable(),
-            Err(outcome) => outcome,
+        let (method, body) = match call(parcel) {
+            Ok(call) => call,
+            Err(reason) => return Prepared::Stopped(Outcome::Refused(reason)),
         };
-        self.client.prepare(self.client.request(Method::POST, "/chat.postMessage"), parcel.payload.clone(), read).await
+        let (request, bytes) = (self.client.request(Method::POST, method), body.to_string().into());
+        let read = move |reply| match (self.read(&reply), &parcel.action) {
+            (Ok(Answer { ts: Some(ts), channel, .. }), Action::Post) => {
+                Outcome::Sent(receipt(json!({"id": ts, "channel": channel}), &body["thread_ts"]))
+            }
+            (Ok(_), Action::Post) => reply.unreadable(),
+            (Ok(_), Action::Edit(receipt) | Action::Delete { receipt, .. }) => Outcome::Sent(receipt.clone()),
+            (Err(Outcome::Refused(error)), Action::Delete { receipt, .. }) if error == "message_not_found" => {
+                Outcome::Sent(receipt.clone())
+            }
+            // Each method has a rate limit of its own, so new messages need not wait.
+            (Err(Outcome::Wait { reason, wait, .. }), Action::Edit(_) | Action::Delete { .. }) => {
+                Outcome::Wait { reason, wait, scope: Scope::Effect }
+            }
+            (Err(outcome), _) => outcome,
+        };
+        self.client.prepare(request, bytes, read).await
+    }
+
+    fn edits(&self) -> bool {
+        true
     }
 
     fn recovery(&self) -> Recovery {
@@ -148,7 +167,7 @@ impl Slack {
                 let me = self.call(Method::POST, "/auth.test").await?;
                 let is_me = |field: &str, id: Option<String>| id.is_some_and(|id| message[field] == id);
                 if is_me("bot_id", me.bot_id) || is_me("user", me.user_id) {
-                    return Ok(Some(json!({"id": message["ts"], "channel": channel})));
+                    return Ok(Some(receipt(json!({"id": message["ts"], "channel": channel}), &sent["thread_ts"])));
                 }
             }
             match page.response_metadata["next_cursor"].as_str() {
@@ -186,6 +205,38 @@ impl Slack {
     }
 }
 
+/// The method that a parcel calls, and its arguments.
+fn call(parcel: &Parcel) -> Result<(&'static str, Value), String> {
+    let (method, mut body, receipt) = match &parcel.action {
+        Action::Post => return Ok(("/chat.postMessage", body_of(&parcel.payload, &[]))),
+        Action::Edit(receipt) => {
+            // The message keeps its metadata, by which a lookup finds the post that made it.
+            let mut body =
+                body_of(&parcel.payload, &["metadata", "mrkdwn", "thread_ts", "unfurl_links", "unfurl_media"]);
+            // An update cannot switch `mrkdwn` off, so plain text needs a block too.
+            if body["blocks"].is_null() {
+                let text = json!({"type": "text", "text": unescape(body["text"].as_str().unwrap_or_default())});
+                let section = json!({"type": "rich_text_section", "elements": [text]});
+                body["blocks"] = json!([{"type": "rich_text", "elements": [section]}]);
+            }
+            ("/chat.update", body, receipt)
+        }
+        Action::Delete { to, receipt } => ("/chat.delete", json!({"channel": to}), receipt),
+    };
+    body["ts"] = timestamp(&id_in(receipt, "id").ok_or_else(|| bad("the message to change has no known id"))?).into();
+    if let Some(channel) = id_in(receipt, "channel") {
+        body["channel"] = channel.into();
+    }
+    Ok((method, body))
+}
+
+/// A message's `ts` has six decimals. One that the app kept as a number has lost its last zeros.
+fn timestamp(id: &str) -> String {
+    let (seconds, decimals) = id.split_once('.').unwrap_or((id, ""));
+    let is_timestamp = seconds.len() >= 10 && [seconds, decimals].concat().bytes().all(|byte| byte.is_ascii_digit());
+    if is_timestamp { format!("{seconds}.{decimals:0<6}") } else { id.into() }
+}
+
 const BROKEN: &str = "invalid_auth not_authed token_revoked token_expired account_inactive missing_scope is_bot \
     not_allowed_token_type two_factor_setup_required org_login_required team_added_to_org team_access_not_granted \
     accesslimited enterprise_is_restricted deprecated_endpoint method_deprecated unknown_method \
@@ -193,4 +244,5 @@ const BROKEN: &str = "invalid_auth not_authed token_revoked token_expired accoun
 const REFUSED: &str = "channel_not_found not_in_channel is_archived thread_not_found restricted_action* no_text \
     msg_too_long msg_blocks_too_long invalid_blocks* invalid_arg* invalid_metadata* invalid_thread_ts metadata_too_large \
     cannot_reply_to_message messages_tab_disabled no_permission access_denied app_access_restricted ekm_access_denied \
-    slack_connect_* team_not_found channel_is_limited_access method_not_supported_for_channel_type too_many_*";
+    slack_connect_* team_not_found channel_is_limited_access method_not_supported_for_channel_type too_many_* \
+    message_not_found cant_update_message cant_delete_message edit_window_closed compliance_exports_prevent_deletion";

@@ -7,15 +7,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::chat::Chat;
 use super::chat::markup::telegram::html;
+use super::chat::{Chat, bad, body_of, id_in, receipt};
 use super::http::{Client, Method, Reply, Token, wait};
 use super::net::Net;
-use super::{Family, Kind, Message, Parcel, Prepared, Rendered, Sender};
+use super::{Action, Family, Kind, Message, Parcel, Prepared, Rendered, Sender};
 use crate::config::Settings;
 use crate::effect::{Outcome, Scope};
 
@@ -40,6 +39,8 @@ const MARKS_LIMIT: usize = 100;
 const MARKUP_LIMIT: usize = 8000;
 /// An answer that takes this long comes from a send that was under way. Checking a token is much quicker.
 const LATE: Duration = Duration::from_secs(7);
+/// A forum's first topic, which Telegram will not have named.
+const GENERAL_TOPIC: i64 = 1;
 const MOVED_LIMIT: usize = 10_000;
 
 struct Telegram {
@@ -52,21 +53,15 @@ struct Telegram {
 }
 
 #[derive(Deserialize)]
-struct Answer<T> {
+struct Answer {
     ok: bool,
-    result: Option<T>,
+    #[serde(default)]
+    result: Value,
     error_code: Option<u16>,
     #[serde(default)]
     description: String,
     #[serde(default)]
     parameters: Value,
-}
-
-#[derive(Deserialize)]
-struct Sent {
-    message_id: i64,
-    #[serde(default)]
-    chat: Value,
 }
 
 fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
@@ -80,13 +75,10 @@ fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
 #[async_trait]
 impl Sender for Telegram {
     fn render(&self, message: &Message) -> Result<Rendered, String> {
-        let chat = Chat::read(message)?;
-        let number = |field, id: &Option<String>| {
-            let number = id.as_deref().map(str::parse::<i64>).transpose();
-            number.map_err(|_| format!("bad chat message: `{field}` must be a whole number"))
-        };
-        let (thread, reply_to) = (number("thread", &chat.thread)?, number("reply_to", &chat.reply_to)?);
-        let to = chat.to.parse::<i64>().map_or_else(|_| json!(chat.to), Value::from);
+        let chat = Chat::read(message)?.without_threads_under_messages();
+        let thread = chat.thread.as_ref().map(|id| number("`thread`", id)).transpose()?;
+        let reply_to = chat.reply_to.as_ref().map(|id| number("`reply_to`", id)).transpose()?;
+        let to = chat_id(&chat.to);
         chat.render(|piece| {
             if piece.spans.len() > MARKS_LIMIT || piece.text.chars().count() > TEXT_LIMIT {
                 return None;
@@ -98,7 +90,7 @@ impl Sender for Telegram {
                 body["text"] = Some(html(piece)).filter(|html| html.len() <= piece.text.len() + MARKUP_LIMIT)?.into();
                 body["parse_mode"] = "HTML".into();
             }
-            if let Some(thread) = thread {
+            if let Some(thread) = thread.filter(|thread| *thread != GENERAL_TOPIC) {
                 body["message_thread_id"] = thread.into();
             }
             if let Some(id) = reply_to.filter(|_| piece.number == 0) {
@@ -109,16 +101,44 @@ impl Sender for Telegram {
     }
 
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a> {
-        let request = self.client.request(Method::POST, &format!("/bot{}/sendMessage", self.token.expose()));
-        let body = self.readdress(&parcel.payload).unwrap_or_else(|| parcel.payload.clone());
-        let was_logged_in = self.logged_in.load(Ordering::Relaxed);
-        self.client.prepare(request, body, move |reply| self.read(&reply, &parcel.payload, was_logged_in)).await
+        let (method, mut body) = match call(parcel) {
+            Ok(call) => call,
+            Err(reason) => return Prepared::Stopped(Outcome::Refused(reason)),
+        };
+        let chat = body["chat_id"].as_i64();
+        // A message that was posted before the move keeps its place in the old group.
+        if let (Action::Post, Some(new)) = (&parcel.action, chat.and_then(|chat| self.moved_to(chat))) {
+            body["chat_id"] = new.into();
+        }
+        let request = self.client.request(Method::POST, &format!("/bot{}/{method}", self.token.expose()));
+        let (bytes, was_logged_in) = (body.to_string().into(), self.logged_in.load(Ordering::Relaxed));
+        let read = move |reply: Reply| {
+            let Some(answer) = reply.json::<Answer>() else { return reply.unreadable() };
+            self.logged_in.fetch_or(answer.ok, Ordering::Relaxed);
+            match (&parcel.action, answer.result["message_id"].as_i64()) {
+                (Action::Post, Some(id)) => {
+                    let sent = json!({"id": id, "chat": answer.result["chat"]["id"].as_i64()});
+                    Outcome::Sent(receipt(sent, &body["message_thread_id"]))
+                }
+                (Action::Post, None) if answer.ok => reply.unreadable(),
+                (Action::Post, None) => self.refusal(&reply, &answer, chat, was_logged_in),
+                (Action::Edit(receipt) | Action::Delete { receipt, .. }, _) => match answer.ok || is_done(&answer) {
+                    true => Outcome::Sent(receipt.clone()),
+                    false => self.refusal(&reply, &answer, None, was_logged_in),
+                },
+            }
+        };
+        self.client.prepare(request, bytes, read).await
+    }
+
+    fn edits(&self) -> bool {
+        true
     }
 
     async fn check(&self) -> Result<(), String> {
         let request = self.client.request(Method::GET, &format!("/bot{}/getMe", self.token.expose()));
         let reply = self.client.fetch(request).await.map_err(Outcome::into_reason)?;
-        match reply.json::<Answer<Value>>() {
+        match reply.json::<Answer>() {
             Some(answer) if answer.ok => Ok(()),
             Some(answer) => Err(self.token.quote(&format!("HTTP {}: {}", reply.status.as_u16(), answer.description))),
             None => Err(reply.unreadable().into_reason()),
@@ -127,26 +147,22 @@ impl Sender for Telegram {
 }
 
 impl Telegram {
-    fn read(&self, reply: &Reply, payload: &[u8], was_logged_in: bool) -> Outcome {
-        let answer = match reply.json::<Answer<Sent>>() {
-            Some(Answer { ok: true, result: Some(sent), .. }) => {
-                self.logged_in.store(true, Ordering::Relaxed);
-                return Outcome::Sent(json!({"id": sent.message_id, "chat": sent.chat["id"].as_i64()}));
-            }
-            Some(answer) if !answer.ok => answer,
-            _ => return reply.unreadable(),
-        };
+    /// What an error means. `chat` is the one to follow if the answer says that it has moved.
+    fn refusal(&self, reply: &Reply, answer: &Answer, chat: Option<i64>, was_logged_in: bool) -> Outcome {
         let code = answer.error_code.unwrap_or(reply.status.as_u16());
         let reason = self.token.quote(&format!("HTTP {code}: {}", answer.description));
         let retry_after = answer.parameters["retry_after"].as_u64().map(Duration::from_secs);
-        let is_shut_out = code == 401 || answer.description.contains("Logged out");
+        let is_shut_out = code == 401 || answer.description == "Logged out";
         let just_shut_out = is_shut_out && (self.logged_in.swap(false, Ordering::Relaxed) || was_logged_in);
-        match (code, answer.parameters["migrate_to_chat_id"].as_i64()) {
+        match (code, chat.zip(answer.parameters["migrate_to_chat_id"].as_i64())) {
             // This is how the API server reports a backend that failed or stayed silent through its own retries.
             (429, _) if retry_after == Some(Duration::from_secs(8)) && reply.took >= LATE => Outcome::Unknown(reason),
             // Telegram does not say whose limit it was, and one busy chat must not hold up the others.
             (429, _) => wait(reason, retry_after.or(reply.retry_after()), Scope::Effect),
-            (400, Some(new)) if self.note_move(payload, new).is_some() => Outcome::Retry(reason),
+            (400, Some((old, new))) => {
+                self.note_move(old, new);
+                Outcome::Retry(reason)
+            }
             // A logout gives these to the sends under way too, whatever became of them.
             _ if just_shut_out || is_shut_out && reply.took >= LATE => Outcome::Unknown(reason),
             _ if is_shut_out || code == 404 => Outcome::Broken(reason),
@@ -155,21 +171,45 @@ impl Telegram {
         }
     }
 
-    fn note_move(&self, payload: &[u8], new: i64) -> Option<()> {
-        let old = serde_json::from_slice::<Value>(payload).ok()?["chat_id"].as_i64()?;
+    fn note_move(&self, old: i64, new: i64) {
         let mut moved = self.moved.lock().unwrap();
         if moved.len() >= MOVED_LIMIT {
             moved.clear();
         }
         moved.insert(old, new);
-        Some(())
     }
 
-    /// The payload with its chat's new id, if it has one.
-    fn readdress(&self, payload: &[u8]) -> Option<Bytes> {
-        let moved = Some(self.moved.lock().unwrap()).filter(|moved| !moved.is_empty())?;
-        let mut body: Value = serde_json::from_slice(payload).ok()?;
-        body["chat_id"] = (*moved.get(&body["chat_id"].as_i64()?)?).into();
-        Some(body.to_string().into())
+    fn moved_to(&self, chat: i64) -> Option<i64> {
+        self.moved.lock().unwrap().get(&chat).copied()
     }
+}
+
+/// The method that a parcel calls, and its arguments.
+fn call(parcel: &Parcel) -> Result<(&'static str, Value), String> {
+    let (method, mut body, receipt) = match &parcel.action {
+        Action::Post => return Ok(("sendMessage", body_of(&parcel.payload, &[]))),
+        Action::Edit(receipt) => {
+            ("editMessageText", body_of(&parcel.payload, &["message_thread_id", "reply_parameters"]), receipt)
+        }
+        Action::Delete { to, receipt } => ("deleteMessage", json!({"chat_id": chat_id(to)}), receipt),
+    };
+    body["message_id"] = number("the id of the message to change", &id_in(receipt, "id").unwrap_or_default())?.into();
+    if let Some(chat) = receipt["chat"].as_i64() {
+        body["chat_id"] = chat.into();
+    }
+    Ok((method, body))
+}
+
+/// Whether an error says that an edit or a deletion has nothing left to do.
+fn is_done(answer: &Answer) -> bool {
+    let words = answer.description.strip_prefix("Bad Request: ").unwrap_or_default();
+    words.starts_with("message is not modified") || words == "message to delete not found"
+}
+
+fn chat_id(to: &str) -> Value {
+    to.parse::<i64>().map_or_else(|_| json!(to), Value::from)
+}
+
+fn number(name: &str, id: &str) -> Result<i64, String> {
+    id.parse().map_err(|_| bad(format!("{name} must be a whole number")))
 }

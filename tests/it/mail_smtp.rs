@@ -30,7 +30,7 @@ fn parcel(destination: &Destination, message: Value) -> Parcel {
         Message { key: uuid::Uuid::new_v4(), created_at: chrono::Utc::now(), json: message.to_string().into() };
     match destination.sender.render(&message).unwrap() {
         Rendered::Recipients { from, addresses, payload } => {
-            Parcel { key: message.key, payload, from, recipients: addresses, traceparent: None }
+            Parcel { key: message.key, payload, from, recipients: addresses, ..Parcel::default() }
         }
         other => panic!("{other:?}"),
     }

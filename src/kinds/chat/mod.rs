@@ -1,8 +1,11 @@
 //! What the chat kinds share: the message, CommonMark, and the cutting of a long text into pieces.
 
 mod addresses;
+mod draft;
+mod id;
 mod markdown;
 pub(super) mod markup;
+mod message;
 mod piece;
 mod split;
 #[cfg(test)]
@@ -11,59 +14,22 @@ mod tests;
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 use uuid::Uuid;
 
-use super::{Message, Rendered};
-use crate::effect::piece_key;
+use super::Rendered;
+use crate::effect::{Receipt, piece_key};
+pub use draft::draft;
+pub(super) use id::id_in;
+pub use message::Chat;
+use message::Format;
+pub(super) use message::{bad, check};
 pub use piece::{Mark, Piece, Span, Step};
 
-/// The parser takes some fifty bytes of memory for each mark, and nobody reads this much in a chat.
-const TEXT_LIMIT: usize = 4 << 20;
+/// What the piece that stands for a file begins with.
+const FILE: &str = "file ";
 
-/// A chat message. Ids are text here, whether the app wrote them as strings or as numbers.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Chat<'a> {
-    #[serde(deserialize_with = "id")]
-    pub to: String,
-    #[serde(borrow)]
-    text: Cow<'a, str>,
-    format: Option<Format>,
-    #[serde(default, deserialize_with = "optional_id")]
-    pub thread: Option<String>,
-    #[serde(default, deserialize_with = "optional_id")]
-    pub reply_to: Option<String>,
-    #[serde(skip)]
-    key: Uuid,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Format {
-    Plain,
-    Markdown,
-}
-
-impl<'a> Chat<'a> {
-    /// Reads a message, or says which field is wrong.
-    pub fn read(message: &'a Message) -> Result<Self, String> {
-        // Serde would also read a list, field by field.
-        if !message.json.trim_ascii_start().starts_with(b"{") {
-            return Err("bad chat message: expected an object with `to` and `text`".into());
-        }
-        let chat: Self = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&message.json))
-            .map_err(|error| format!("bad chat message: {}", super::explain(error)))?;
-        if chat.text.trim_start().is_empty() {
-            return Err("bad chat message: `text` is empty".into());
-        }
-        if chat.text.len() > TEXT_LIMIT {
-            return Err("bad chat message: `text` is longer than 4 MiB".into());
-        }
-        Ok(Self { key: message.key, ..chat })
-    }
-
+impl Chat<'_> {
     /// The key under which the barrier will send a piece.
     pub fn key(&self, piece: &Piece) -> Uuid {
         piece_key(self.key, piece.number)
@@ -75,7 +41,7 @@ impl<'a> Chat<'a> {
     /// limits are checked on the very bytes that are sent, after escaping, in whatever unit the provider counts.
     pub fn render(&self, write: impl Fn(&Piece) -> Option<String>) -> Result<Rendered, String> {
         // Some texts, such as a lone `#`, are nothing but markup. They go as they were written.
-        let parsed = (self.format == Some(Format::Markdown)).then(|| markdown::parse(&self.text));
+        let parsed = (self.format == Format::Markdown).then(|| markdown::parse(&self.text));
         let mut pieces = match parsed.filter(|(text, _)| !text.trim_start().is_empty()) {
             Some((text, spans)) => split::split(&text, &spans, true, write)?,
             None => split::split(&self.text, &addresses::find(&self.text, 0).collect::<Vec<_>>(), false, write)?,
@@ -95,22 +61,28 @@ pub fn path_and_body(payload: &Bytes) -> (Cow<'_, str>, Bytes) {
     (String::from_utf8_lossy(&payload[..end]), payload.slice(payload.len().min(end + 1)..))
 }
 
+/// The JSON object in a payload's last line, without the named fields.
+pub(super) fn body_of(payload: &[u8], without: &[&str]) -> Value {
+    let line = payload.rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
+    let mut body: Map<String, Value> = serde_json::from_slice(line).unwrap_or_default();
+    body.retain(|name, _| !without.contains(&name.as_str()));
+    body.into()
+}
+
+/// Notes in a receipt the thread that its message went to, if any, so that references to it lead there too.
+pub(super) fn receipt(mut receipt: Receipt, thread: &Value) -> Receipt {
+    if !thread.is_null() {
+        receipt["thread"] = thread.clone();
+    }
+    receipt
+}
+
 /// Whether a text has at most `limit` UTF-16 units: the safe reading of a limit in unspecified "characters".
 pub fn within(text: &str, limit: usize) -> bool {
     text.len() <= limit || text.encode_utf16().count() <= limit
 }
 
-/// A number keeps its digits: as a float, a Slack timestamp or a Discord id would lose some.
-fn id<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    let json = <&RawValue>::deserialize(deserializer)?.get();
-    let is_number = json.starts_with(|first: char| first == '-' || first.is_ascii_digit());
-    let id = if is_number { Some(json.to_owned()) } else { serde_json::from_str(json).ok() };
-    id.filter(|id| (1..=255).contains(&id.len()))
-        .ok_or_else(|| serde::de::Error::custom("expected an id: a number, or a string of 1 to 255 bytes"))
-}
-
-fn optional_id<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
-    #[derive(Deserialize)]
-    struct Id(#[serde(deserialize_with = "id")] String);
-    Ok(Option::<Id>::deserialize(deserializer)?.map(|id| id.0))
+/// Whether a piece stands for a file. Such pieces come after the text, and cannot be edited.
+pub fn is_file(payload: &[u8]) -> bool {
+    payload.starts_with(FILE.as_bytes())
 }

@@ -4,7 +4,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use unicode_segmentation::UnicodeSegmentation;
 
+use super::message::TEXT_LIMIT;
 use super::*;
+use crate::kinds::Message;
 
 /// Writes marks as `<B>`, `</B>` and so on, for a provider that takes `limit` characters of text.
 fn cut(source: &str, format: &str, limit: usize) -> Result<Vec<String>, String> {

@@ -1,5 +1,6 @@
 //! What chat kinds do beyond the conformance suite.
 
+mod edits;
 mod markup;
 mod own_kind;
 mod pieces;

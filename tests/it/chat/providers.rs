@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use chrono::Utc;
 use sendonce::effect::{Outcome, Scope};
+use sendonce::kinds::Parcel;
 
 use super::{open, parcel, send};
 use crate::conformance::discord::{self, Discord};
@@ -85,6 +86,7 @@ async fn discord_stops_before_a_channels_429_and_takes_a_deleted_message_as_sent
     assert!(matches!(outcome, Outcome::Wait { wait, .. } if wait > Duration::from_secs(45)), "{outcome:?}");
 
     let in_thread = parcel(&*sender, &json!({"to": 1, "thread": 2, "text": "Hi"}));
+    let in_thread = Parcel { is_repeat: true, ..in_thread };
     assert_eq!(send(&*sender, &in_thread).await, Outcome::Sent(json!({"id": null, "deleted": true})));
     let paths: Vec<_> = mock.receiver.requests().iter().map(|request| request.uri.to_string()).collect();
     assert_eq!(paths, ["/api/v10/channels/1/messages", "/api/v10/channels/2/messages"]);

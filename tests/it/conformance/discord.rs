@@ -1,4 +1,4 @@
-//! Discord's Create Message and Get Current User, after its OpenAPI specification.
+//! The endpoints of Discord that sendonce calls, after its OpenAPI specification.
 
 use std::time::Duration;
 
@@ -45,7 +45,7 @@ impl Api for Discord {
     }
 
     fn is_send(request: &Request) -> bool {
-        request.method == "POST"
+        request.method != "GET"
     }
 
     fn serve(&mut self, request: &Request, inbox: &mut Inbox) -> Reply {
@@ -68,6 +68,23 @@ impl Api for Discord {
                     (Ok(text), _) => inbox.accept(request, text),
                 };
                 answer(200, json!({"id": number.to_string(), "channel_id": channel}))
+            }
+            ["api", "v10", "channels", channel, "messages", id] => {
+                let number = id.parse().unwrap();
+                let is_here = |path: &str| path.split('/').nth(4) == Some(channel);
+                if !inbox.find(number).is_some_and(|message| is_here(message.request.uri.path())) {
+                    return error(404, 10008, "Unknown Message");
+                }
+                if request.method == "DELETE" {
+                    inbox.delete(number);
+                    return Reply::status(204);
+                }
+                match shown(&request.json()) {
+                    Ok(text) if request.method == "PATCH" => drop(inbox.edit(number, request, text)),
+                    Ok(_) => return error(405, 0, "405: Method Not Allowed"),
+                    Err(why) => return error(400, 50035, &why),
+                }
+                answer(200, json!({"id": id, "channel_id": channel}))
             }
             _ => error(404, 0, "404: Not Found"),
         }

@@ -1,5 +1,6 @@
-//! A homeserver's `send` and `whoami`, after the client-server specification. `chat::synapse` tries a real one.
+//! A homeserver, after the client-server specification. `chat::synapse` tries a real one.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use super::{Api, Inbox, Meaning, Recovery, answer, html};
@@ -7,11 +8,13 @@ use crate::rig::*;
 
 pub struct Matrix {
     pub device: Option<&'static str>,
+    /// The transactions that edited a message.
+    edits: HashSet<String>,
 }
 
 impl Default for Matrix {
     fn default() -> Self {
-        Self { device: Some("PHONE") }
+        Self { device: Some("PHONE"), edits: HashSet::new() }
     }
 }
 
@@ -58,6 +61,20 @@ impl Api for Matrix {
             ("GET", ["account", "whoami"]) => {
                 answer(200, json!({"user_id": "@bot:chat.example", "device_id": self.device}))
             }
+            ("PUT", ["rooms", _, "redact", event, _]) => {
+                inbox.delete(number(&event.replace("%24", "$")));
+                answer(200, json!({"event_id": "$redaction"}))
+            }
+            ("PUT", ["rooms", _, "send", "m.room.message", _]) if request.json()["m.new_content"].is_object() => {
+                let edit = request.json();
+                let (Ok(_), Ok(text)) = (shown(&edit), shown(&edit["m.new_content"])) else {
+                    return error(400, "M_BAD_JSON");
+                };
+                if edit["m.relates_to"]["rel_type"] == "m.replace" && self.edits.insert(path.into()) {
+                    inbox.edit(number(edit["m.relates_to"]["event_id"].as_str().unwrap()), request, text);
+                }
+                answer(200, json!({"event_id": "$edit"}))
+            }
             ("PUT", ["rooms", _, "send", "m.room.message", _]) => match shown(&request.json()) {
                 Ok(text) => {
                     let key = format!("{:?} {path}", self.device);
@@ -69,6 +86,11 @@ impl Api for Matrix {
             _ => error(404, "M_UNRECOGNIZED"),
         }
     }
+}
+
+/// The inbox's number for an event, or 0 if it is no message.
+fn number(event: &str) -> usize {
+    event.trim_start_matches('$').parse().unwrap_or(0)
 }
 
 /// What the recipient reads, or what is wrong with the event.

@@ -18,7 +18,7 @@ pub trait Api: Default + Send + 'static {
     /// The provider's own errors. `Mock` adds those of a proxy in front of it, unless `PROXY_ERRORS` is off.
     fn errors() -> Vec<(Meaning, Reply)>;
     const PROXY_ERRORS: bool = true;
-    /// Whether a request offers a message.
+    /// Whether a request offers a message, or changes one.
     fn is_send(request: &Request) -> bool;
     /// Answers any request, and refuses what the provider would.
     fn serve(&mut self, request: &Request, inbox: &mut Inbox) -> Reply;
@@ -31,14 +31,18 @@ pub struct Inbox(pub Vec<Delivery>);
 pub struct Delivery {
     /// What the recipient reads.
     pub text: String,
+    /// The request that posted it.
     pub request: Request,
+    /// The requests that edited it.
+    pub edits: Vec<Request>,
+    pub is_deleted: bool,
     key: Option<String>,
 }
 
 impl Inbox {
     /// Takes a message, and gives its number, from 1.
     pub fn accept(&mut self, request: &Request, text: String) -> usize {
-        self.0.push(Delivery { text, request: request.clone(), key: None });
+        self.0.push(Delivery { text, request: request.clone(), edits: Vec::new(), is_deleted: false, key: None });
         self.0.len()
     }
 
@@ -46,10 +50,27 @@ impl Inbox {
     pub fn accept_once(&mut self, request: &Request, text: String, key: String, window: Duration) -> usize {
         let key = Some(key);
         let earlier = self.0.iter().position(|earlier| earlier.key == key && earlier.request.at.elapsed() < window);
-        1 + earlier.unwrap_or_else(|| {
-            self.0.push(Delivery { text, request: request.clone(), key });
-            self.0.len() - 1
+        earlier.map(|place| place + 1).unwrap_or_else(|| {
+            let number = self.accept(request, text);
+            self.0[number - 1].key = key;
+            number
         })
+    }
+
+    /// Replaces a message's text, and gives the old one, or nothing if the message is not there.
+    pub fn edit(&mut self, number: usize, request: &Request, text: String) -> Option<String> {
+        let delivery = self.find(number)?;
+        delivery.edits.push(request.clone());
+        Some(std::mem::replace(&mut delivery.text, text))
+    }
+
+    /// Removes a message, and says whether it was there.
+    pub fn delete(&mut self, number: usize) -> bool {
+        self.find(number).map(|delivery| delivery.is_deleted = true).is_some()
+    }
+
+    pub fn find(&mut self, number: usize) -> Option<&mut Delivery> {
+        self.0.get_mut(number.checked_sub(1)?).filter(|delivery| !delivery.is_deleted)
     }
 }
 
@@ -130,7 +151,7 @@ impl<A: Api> Provider for Mock<A> {
     }
 
     fn delivered(&self) -> Vec<String> {
-        self.state().inbox.0.iter().map(|delivery| delivery.text.clone()).collect()
+        self.state().inbox.0.iter().filter(|sent| !sent.is_deleted).map(|sent| sent.text.clone()).collect()
     }
 
     fn sends(&self) -> Vec<Instant> {

@@ -1,4 +1,4 @@
-//! Slack's `chat.postMessage`, `auth.test` and the two ways to read a conversation, after its method reference.
+//! The methods of Slack that sendonce calls, after its method reference.
 
 use std::collections::HashMap;
 
@@ -14,6 +14,8 @@ pub struct Slack {
     pub messages: Vec<Value>,
     /// Answers for the next reads of a conversation, the last one first.
     pub read_errors: Vec<Reply>,
+    /// The inbox's number for each `ts` of this bot.
+    numbers: HashMap<String, usize>,
 }
 
 pub fn error(name: &str) -> Reply {
@@ -52,7 +54,7 @@ impl Api for Slack {
     }
 
     fn is_send(request: &Request) -> bool {
-        request.uri.path().ends_with("/chat.postMessage")
+        request.uri.path().starts_with("/api/chat.")
     }
 
     fn serve(&mut self, request: &Request, inbox: &mut Inbox) -> Reply {
@@ -63,9 +65,15 @@ impl Api for Slack {
             "/api/auth.test" => answer(200, json!({"ok": true, "user_id": "U1", "bot_id": "B1"})),
             "/api/chat.postMessage" => match shown(&request.json()) {
                 Ok(text) => {
-                    inbox.accept(request, text);
                     let ts = self.post("B1", request.json());
+                    self.numbers.insert(ts.clone(), inbox.accept(request, text));
                     answer(200, json!({"ok": true, "channel": request.json()["channel"], "ts": ts}))
+                }
+                Err(name) => error(&name),
+            },
+            "/api/chat.update" | "/api/chat.delete" => match self.change(request, inbox) {
+                Ok(()) => {
+                    answer(200, json!({"ok": true, "channel": request.json()["channel"], "ts": request.json()["ts"]}))
                 }
                 Err(name) => error(&name),
             },
@@ -87,6 +95,25 @@ impl Slack {
         }
         self.messages.push(message);
         ts
+    }
+
+    fn change(&mut self, request: &Request, inbox: &mut Inbox) -> Result<(), String> {
+        let body = request.json();
+        let is_named = |message: &Value| message["ts"] == body["ts"] && message["channel"] == body["channel"];
+        let place = self.messages.iter().position(is_named).ok_or("message_not_found")?;
+        let number = *self.numbers.get(body["ts"].as_str().unwrap()).ok_or("cant_update_message")?;
+        if request.uri.path().ends_with("delete") {
+            inbox.delete(number);
+            self.messages[place]["channel"].take();
+        } else if body["mrkdwn"].is_null() {
+            inbox.edit(number, request, shown(&body)?);
+            if !body["metadata"].is_null() {
+                self.messages[place]["metadata"] = body["metadata"].clone();
+            }
+        } else {
+            return Err("invalid_arguments".into());
+        }
+        Ok(())
     }
 
     fn read(&self, request: &Request) -> Reply {

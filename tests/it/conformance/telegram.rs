@@ -1,4 +1,4 @@
-//! Telegram's `sendMessage` and `getMe`, after the Bot API's reference.
+//! The methods of Telegram that sendonce calls, after the Bot API's reference.
 
 use super::{Api, Inbox, Meaning, Recovery, answer, html};
 use crate::rig::*;
@@ -37,22 +37,46 @@ impl Api for Telegram {
     }
 
     fn is_send(request: &Request) -> bool {
-        request.uri.path().ends_with("/sendMessage")
+        !request.uri.path().ends_with("/getMe")
     }
 
     fn serve(&mut self, request: &Request, inbox: &mut Inbox) -> Reply {
-        let result = match request.uri.path().strip_prefix(&format!("/bot1234:{}/", Self::SECRET)) {
-            Some("getMe") => json!({"id": 1234, "is_bot": true, "first_name": "Mock"}),
-            Some("sendMessage") => match shown(&request.json()) {
-                Ok(text) => {
-                    json!({"message_id": inbox.accept(request, text), "chat": {"id": request.json()["chat_id"]}})
-                }
-                Err(why) => return error(400, &format!("Bad Request: {why}"), json!({})),
-            },
-            _ => return error(401, "Unauthorized", json!({})),
+        let Some(method) = request.uri.path().strip_prefix(&format!("/bot1234:{}/", Self::SECRET)) else {
+            return error(401, "Unauthorized", json!({}));
         };
-        answer(200, json!({"ok": true, "result": result}))
+        match call(method, request, inbox) {
+            Ok(result) => answer(200, json!({"ok": true, "result": result})),
+            Err(why) => error(400, &format!("Bad Request: {why}"), json!({})),
+        }
     }
+}
+
+fn call(method: &str, request: &Request, inbox: &mut Inbox) -> Result<Value, String> {
+    if method == "getMe" {
+        return Ok(json!({"id": 1234, "is_bot": true, "first_name": "Mock"}));
+    }
+    let body = request.json();
+    if body["message_thread_id"] == 1 {
+        return Err("message thread not found".into());
+    }
+    let mut number = body["message_id"].as_u64().unwrap_or(0) as usize;
+    match method {
+        "sendMessage" => number = inbox.accept(request, shown(&body)?),
+        "editMessageText" => {
+            let message = inbox.find(number).ok_or("message to edit not found")?;
+            let before = message.edits.last().unwrap_or(&message.request).json();
+            if ["text", "reply_markup"].iter().all(|field| before[field] == body[field]) {
+                return Err("message is not modified: specified new message content and reply markup are exactly \
+                            the same as a current content and reply markup of the message"
+                    .into());
+            }
+            inbox.edit(number, request, shown(&body)?);
+        }
+        "deleteMessage" if inbox.delete(number) => return Ok(json!(true)),
+        "deleteMessage" => return Err("message to delete not found".into()),
+        _ => return Err("method not found".into()),
+    }
+    Ok(json!({"message_id": number, "chat": {"id": body["chat_id"]}}))
 }
 
 /// What the recipient reads, or why Telegram would not show all of it.

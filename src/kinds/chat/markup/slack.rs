@@ -35,6 +35,11 @@ pub fn mrkdwn(piece: &Piece) -> String {
     out
 }
 
+/// The plain text that [`mrkdwn`] escaped.
+pub fn unescape(text: &str) -> String {
+    text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
+}
+
 /// What Slack shows. Unlike `mrkdwn`, it can hold a literal `*`, a backtick in code, or bold within a word.
 pub fn rich_text(piece: &Piece) -> Vec<Value> {
     let mut blocks: Vec<(&str, Vec<Value>)> = Vec::new();
