@@ -56,6 +56,8 @@ mod db;
 #[cfg(feature = "server")]
 mod engine;
 #[cfg(feature = "server")]
+pub mod evidence;
+#[cfg(feature = "server")]
 mod http;
 #[cfg(feature = "server")]
 pub mod kinds;

@@ -1,0 +1,95 @@
+//! What others report about a part after it has left: a provider's callbacks, Postfix's log, a mailbox.
+//!
+//! A source only verifies and parses, and gives [`Delivery`]s. One function in the database takes them all.
+
+pub mod callbacks;
+
+use std::fmt;
+use std::str::FromStr;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::effect::Receipt;
+
+/// One report about one part. Reports may be repeated, and come in any order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Delivery {
+    pub about: Reference,
+    /// Which of a mail's recipients. `None` is all of the attempt's, or a chat's only one.
+    pub recipient: Option<String>,
+    pub status: Status,
+    /// Whether a bounce blames the address itself, which is then suppressed.
+    pub hard: bool,
+    /// When it happened. `None` is now.
+    pub at: Option<DateTime<Utc>>,
+    /// The source's own words.
+    pub detail: Option<String>,
+    /// What the provider's reply would have given as the receipt, for a part that never got that reply.
+    pub receipt: Option<Receipt>,
+}
+
+impl Delivery {
+    pub fn new(about: Reference, status: Status) -> Self {
+        Self { about, recipient: None, status, hard: false, at: None, detail: None, receipt: None }
+    }
+}
+
+/// What became of a part. Each of these shows that the provider had it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, sqlx::Type, utoipa::ToSchema)]
+#[schema(as = DeliveryStatus)]
+#[serde(rename_all = "snake_case")]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+pub enum Status {
+    /// The provider has it.
+    Accepted,
+    /// The recipient's server or device has it.
+    Delivered,
+    Read,
+    /// The provider is still trying.
+    Deferred,
+    /// The provider has given up.
+    Bounced,
+    /// The recipient called it spam.
+    Complained,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+/// Our id for a message, which goes out with it and comes back in reports: `KEY`, or `KEY.2` for the third piece.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Reference {
+    /// The effect's key, as in [`Message`](crate::kinds::Message).
+    pub key: Uuid,
+    /// The place among a long text's pieces, from 0.
+    pub piece: u16,
+}
+
+impl From<Uuid> for Reference {
+    fn from(key: Uuid) -> Self {
+        Self { key, piece: 0 }
+    }
+}
+
+impl fmt::Display for Reference {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.piece {
+            0 => self.key.fmt(formatter),
+            piece => write!(formatter, "{}.{piece}", self.key),
+        }
+    }
+}
+
+impl FromStr for Reference {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let (key, piece) = text.split_once('.').unwrap_or((text, "0"));
+        Ok(Self { key: key.parse()?, piece: piece.parse()? })
+    }
+}
