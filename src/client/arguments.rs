@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::IntoMessage;
 
 /// One message that a turn wants sent.
 ///
-/// It is also read from JSON with these fields' names, where times are RFC 3339 and `keep_for` is text such as `"7d"`.
-#[derive(Clone, Debug, Deserialize)]
+/// As JSON it has these fields' names, where times are RFC 3339 and `keep_for` is text such as `"7d"`.
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields, expecting = "an object with turn, slot, destination and message")]
 #[non_exhaustive]
@@ -20,6 +20,7 @@ use super::IntoMessage;
 pub struct Effect {
     /// Needed only if the transaction has no tenant. It may not contradict one that is set.
     #[cfg_attr(feature = "server", schema(ignore))]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub tenant: Option<String>,
     /// The unit of the app's work that may be replayed. JSON may leave it out for the reader to fill in.
     #[serde(default)]
@@ -35,30 +36,39 @@ pub struct Effect {
     #[cfg_attr(feature = "server", schema(value_type = Value))]
     pub message: Box<RawValue>,
     /// Effects in one lane go one after another.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub lane: Option<String>,
     /// [`Priority::Normal`] unless given.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<Priority>,
     /// Not before this time.
-    #[serde(default, deserialize_with = "time")]
+    #[serde(default, deserialize_with = "time", skip_serializing_if = "Option::is_none")]
     pub send_at: Option<DateTime<Utc>>,
     /// Not after this time.
-    #[serde(default, deserialize_with = "time")]
+    #[serde(default, deserialize_with = "time", skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<DateTime<Utc>>,
     /// Whether it waits for [`approve`](crate::approve).
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub needs_approval: bool,
     /// How long the message is kept after the effect ends.
-    #[serde(default, deserialize_with = "duration")]
+    #[serde(
+        default,
+        deserialize_with = "duration",
+        serialize_with = "seconds",
+        skip_serializing_if = "Option::is_none"
+    )]
     #[cfg_attr(feature = "server", schema(value_type = Option<String>, example = "7d"))]
     pub keep_for: Option<Duration>,
     /// A webhook destination that is told how the effect ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub report_to: Option<String>,
     /// The W3C trace context of the work that asked for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub traceparent: Option<String>,
 }
 
 /// Which of a tenant's effects yield to which.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[cfg_attr(feature = "server", derive(clap::ValueEnum, utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Priority {
@@ -162,4 +172,10 @@ fn time<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<DateTime<Ut
 pub(crate) fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
     let text = Option::<String>::deserialize(deserializer)?;
     text.as_deref().map(humantime::parse_duration).transpose().map_err(D::Error::custom)
+}
+
+/// In a form that both [`duration`] and Postgres read. A time too long for an interval is still too long to be taken.
+fn seconds<S: Serializer>(time: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+    const LONGEST: u64 = 10_000 * 365 * 86_400;
+    time.map(|time| format!("{}s {}us", time.as_secs().min(LONGEST), time.subsec_micros())).serialize(serializer)
 }

@@ -1,13 +1,9 @@
 //! Enqueueing one effect, or many in one statement.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use chrono::Datelike;
-use futures_util::TryStreamExt;
 use serde::Serialize;
-use serde_json::value::RawValue;
-use sqlx::postgres::PgBindIterExt;
 use sqlx::{AssertSqlSafe, PgExecutor};
 use uuid::Uuid;
 
@@ -75,8 +71,8 @@ async fn enqueue_with(db: impl PgExecutor<'_>, effect: &Effect, clause: &str) ->
 
 /// Enqueues all of `effects` or none, in one statement, and answers in their order.
 ///
-/// Each lane keeps the order given. Two batches that share keys do not deadlock, unless they give one lane opposite
-/// orders or one key different lanes. [`Error::Invalid`] says which effect was refused.
+/// Each lane keeps the order given, and two batches that share keys do not deadlock.
+/// [`Error::Invalid`] says which effect was refused.
 pub async fn enqueue_all(db: impl PgExecutor<'_>, effects: &[Effect]) -> Result<Vec<Enqueued>> {
     enqueue_all_with(db, effects, "").await
 }
@@ -93,66 +89,8 @@ pub(crate) async fn enqueue_all_with(
     for (index, effect) in effects.iter().enumerate() {
         ensure_bindable(effect).map_err(|error| error.at(Some(index)))?;
     }
-    let mut order: Vec<usize> = (0..effects.len()).collect();
-    order.sort_by_cached_key(|&index| Rank::of(&effects[index]));
-
-    let sorted = || order.iter().map(|&index| &effects[index]);
-    let statement = sqlx::query_as(AssertSqlSafe(format!(
-        "select key, outcome, state
-         from unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13) e (turn, slot, destination, message,
-             tenant, lane, priority, send_at, expires_at, needs_approval, keep_for, report_to, traceparent),
-         sendonce.enqueue(turn, slot, destination, message::jsonb, tenant, lane, priority, send_at, expires_at,
-             needs_approval, make_interval(secs => keep_for), report_to, traceparent){clause}",
-    )))
-    .bind(sorted().map(|effect| effect.turn.as_str()).bind_iter())
-    .bind(sorted().map(|effect| effect.slot.as_str()).bind_iter())
-    .bind(sorted().map(|effect| effect.destination.as_str()).bind_iter())
-    .bind(sorted().map(|effect| effect.message.get()).bind_iter())
-    .bind(sorted().map(|effect| effect.tenant.as_deref()).bind_iter())
-    .bind(sorted().map(|effect| effect.lane.as_deref()).bind_iter())
-    .bind(sorted().map(|effect| effect.priority.unwrap_or_default().name()).bind_iter())
-    .bind(sorted().map(|effect| effect.send_at).bind_iter())
-    .bind(sorted().map(|effect| effect.expires_at).bind_iter())
-    .bind(sorted().map(|effect| effect.needs_approval).bind_iter())
-    .bind(sorted().map(|effect| effect.keep_for.map(|time| time.as_secs_f64())).bind_iter())
-    .bind(sorted().map(|effect| effect.report_to.as_deref()).bind_iter())
-    .bind(sorted().map(|effect| effect.traceparent.as_deref()).bind_iter());
-
-    // Postgres sends each row as it is made, so an error belongs to the first effect that has no answer.
-    let mut rows = statement.fetch(db);
-    let mut answers: Vec<(usize, Enqueued)> = Vec::with_capacity(effects.len());
-    while let Some(row) =
-        rows.try_next().await.map_err(|error| Error::from(error).at(order.get(answers.len()).copied()))?
-    {
-        answers.push((order[answers.len()], row));
-    }
-    answers.sort_unstable_by_key(|(index, _)| *index);
-    Ok(answers.into_iter().map(|(_, answer)| answer).collect())
-}
-
-/// An order on which all batches agree, so that they wait for each other's keys in one direction only.
-/// The effects of one lane rank alike, and a stable sort leaves them as they were.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Rank<'a> {
-    Alone(&'a str, &'a str, Option<&'a str>),
-    Lane(String),
-}
-
-impl<'a> Rank<'a> {
-    fn of(effect: &'a Effect) -> Self {
-        match effect.lane.clone().or_else(|| chat_lane(effect)) {
-            Some(lane) => Self::Lane(lane),
-            None => Self::Alone(&effect.turn, &effect.slot, effect.tenant.as_deref()),
-        }
-    }
-}
-
-/// The lane that `enqueue` gives a chat message. Only the database knows a destination's kind, so whatever could be
-/// a chat message counts as one.
-fn chat_lane(effect: &Effect) -> Option<String> {
-    let fields: BTreeMap<String, &RawValue> = serde_json::from_str(effect.message.get()).ok()?;
-    let to = fields.get("to").filter(|_| fields.contains_key("text") && !fields.contains_key("subject"))?.get();
-    Some(format!("{}:{}", effect.destination, serde_json::from_str::<String>(to).as_deref().unwrap_or(to)))
+    let statement = format!("select key, outcome, state from sendonce.enqueue_many($1::jsonb){clause}");
+    Ok(sqlx::query_as(AssertSqlSafe(statement)).bind(serde_json::to_string(effects)?).fetch_all(db).await?)
 }
 
 /// Postgres would refuse these before the statement starts, without saying which field or effect it was.
@@ -169,9 +107,39 @@ fn ensure_bindable(effect: &Effect) -> Result<()> {
     if let Some((name, _)) = texts.iter().find(|(_, text)| text.is_some_and(|text| text.contains('\0'))) {
         return Err(Error::invalid(format!("{name} cannot hold NUL")));
     }
+    if let Some(escape) = unstorable_escape(effect.message.get()) {
+        return Err(Error::invalid(format!("message holds {escape}, which Postgres cannot store")));
+    }
     let times = [("send_at", effect.send_at), ("expires_at", effect.expires_at)];
-    match times.iter().find(|(_, time)| time.is_some_and(|time| time.year() < 1)) {
+    match times.iter().find(|(_, time)| time.is_some_and(|time| !(1..=9999).contains(&time.year()))) {
         Some((name, _)) => Err(Error::invalid(format!("{name} is out of range"))),
         None => Ok(()),
+    }
+}
+
+/// The first escape in `json` that stands for NUL or for half a surrogate pair.
+fn unstorable_escape(json: &str) -> Option<&str> {
+    let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
+    let mut rest = json;
+    loop {
+        rest = &rest[rest.find('\\')?..];
+        rest = match unit(rest) {
+            Some(0xd800..=0xdbff) if matches!(unit(&rest[6..]), Some(0xdc00..=0xdfff)) => &rest[12..],
+            Some(0 | 0xd800..=0xdfff) => return Some(&rest[..6]),
+            _ => &rest[2..],
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_nul_and_lone_surrogates_cannot_be_stored() {
+        assert_eq!(unstorable_escape(r#""\n\u00e9\\u0000\ud83d\ude00""#), None);
+        assert_eq!(unstorable_escape(r#""\\\u0000""#), Some(r"\u0000"));
+        assert_eq!(unstorable_escape(r#""\ud83d\n""#), Some(r"\ud83d"));
+        assert_eq!(unstorable_escape(r#""\ude00""#), Some(r"\ude00"));
     }
 }

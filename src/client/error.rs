@@ -46,7 +46,10 @@ impl From<sqlx::Error> for Error {
         };
         match (raised.code(), raised.message().strip_prefix("sendonce: ")) {
             ("SO001", Some(reason)) => Self::Stale(reason.into()),
-            (_, Some(reason)) => Self::invalid(reason),
+            (_, Some(reason)) => match in_batch(reason) {
+                Some((index, reason)) => Self::invalid(reason).at(Some(index)),
+                None => Self::invalid(reason),
+            },
             // Data that Postgres itself refuses: NUL, a lone surrogate, JSON that is nested too deeply.
             (code, None) if code.starts_with("22") || code.starts_with("54") => match raised.detail() {
                 Some(detail) => Self::invalid(format!("{}: {detail}", raised.message())),
@@ -55,6 +58,12 @@ impl From<sqlx::Error> for Error {
             _ => Self::Database(error),
         }
     }
+}
+
+/// `enqueue_many` begins a reason with `effects[INDEX]: `.
+fn in_batch(reason: &str) -> Option<(usize, &str)> {
+    let (index, reason) = reason.strip_prefix("effects[")?.split_once("]: ")?;
+    Some((index.parse().ok()?, reason))
 }
 
 impl From<serde_json::Error> for Error {

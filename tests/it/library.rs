@@ -79,10 +79,10 @@ async fn a_batch_is_refused_whole_and_names_the_effect_at_fault() {
     let odd = |destination, message| Effect::new("t", "b", destination, message).tenant("acme");
     for (bad, cause) in [
         (odd("nowhere", json!(1)), "unknown destination"),
-        (odd("crm", json!("\0")), "\\u0000 cannot be converted"),
+        (odd("crm", json!("\0")), "\\u0000, which Postgres cannot store"),
         (hook("b\0"), "slot cannot hold NUL"),
         (hook(""), "slot takes 1 to 255 bytes"),
-        (hook("b").keep_for(Duration::MAX), ""),
+        (hook("b").keep_for(Duration::MAX), "over 1000 years"),
         (hook("b").send_at(chrono::DateTime::<Utc>::MIN_UTC), "send_at is out of range"),
         (hook("b").expires_at(chrono::DateTime::<Utc>::MAX_UTC), "expires_at is out of range"),
         (Effect::new("t", "z", "crm", json!(2)).tenant("acme"), "two different messages"),

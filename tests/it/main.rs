@@ -14,6 +14,7 @@ mod console;
 mod console_browser;
 mod doctor;
 mod enqueue;
+mod enqueue_many;
 mod examples;
 mod fairness;
 mod faults;
