@@ -1,4 +1,4 @@
-//! What time calls for. Every relay does these, with or without the lead or a broker.
+//! Periodic jobs. Every relay does these, with or without the lead or a broker.
 
 use std::time::Duration;
 
@@ -27,13 +27,13 @@ pub async fn keep_time(mut session: Session, deferred: &Notify) {
     }
 }
 
-/// Erases old messages and keeps the books, for ever. Counting a long queue is slow, so no timer waits behind this.
+/// Erases old messages and updates the counts for `status`, for ever. Counting a long queue is slow, so no timer waits behind this.
 pub async fn tidy(mut session: Session, keep_for: Duration) {
     let mut reconnect = Reconnect::default();
     loop {
         let began = Instant::now();
         match chores::erase_old(&mut session, keep_for).await {
-            // A large debt is paid off in a fifth of the time, which leaves the rest for sending.
+            // While much is left to erase, this takes a fifth of the time, and leaves the rest for sending.
             Ok(erased) => sleep(if erased < 500 { ERASE_EVERY } else { 4 * began.elapsed() }).await,
             Err(error) => reconnect.after(&error).await,
         }

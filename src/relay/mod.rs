@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 use crate::broker::{Broker, Publisher};
 use crate::db::Session;
 use crate::db::chores::Process;
-use crate::db::feed::{Feed, News};
+use crate::db::feed::{Changes, Feed};
 use crate::effect::State;
 use crate::reconnect::Reconnect;
 use crate::telemetry::health::{self, Standing};
@@ -81,7 +81,7 @@ impl Relay {
     async fn stand_by_and_lead(&self, mut publisher: Publisher, deferred: &Notify) -> Result<std::convert::Infallible> {
         let mut feed = Feed::connect(&self.database).await?;
         tracing::info!("relay is ready");
-        let mut news = loop {
+        let mut changes = loop {
             match feed.try_lead().await? {
                 Some(backlog) => break backlog,
                 None => tokio::time::sleep(STANDBY_POLL).await,
@@ -91,21 +91,21 @@ impl Relay {
         };
         tracing::info!("relay is active");
 
-        let mut lead =
-            Lead { feed, publisher, scheduler: Scheduler::default(), endings_at: Instant::now(), blocked: false };
-        let mut sleep = Sleep::Awake { idle: 0 };
+        let mut leader =
+            Leader { feed, publisher, scheduler: Scheduler::default(), endings_at: Instant::now(), blocked: false };
+        let mut sleep = Sleep::Polling { idle: 0 };
         loop {
-            lead.step(news, deferred).await?;
+            leader.step(changes, deferred).await?;
             let now = Instant::now();
-            let wake_at = lead.scheduler.wake_at(now).map_or(lead.endings_at, |at| at.min(lead.endings_at));
-            sleep.wait(&mut lead.feed, wake_at - now).await?;
-            news = sleep.news(&mut lead.feed).await?;
+            let wake_at = leader.scheduler.wake_at(now).map_or(leader.endings_at, |at| at.min(leader.endings_at));
+            sleep.wait(&mut leader.feed, wake_at - now).await?;
+            changes = sleep.changes(&mut leader.feed).await?;
         }
     }
 }
 
 /// The active relay.
-struct Lead {
+struct Leader {
     feed: Feed,
     publisher: Publisher,
     scheduler: Scheduler,
@@ -113,30 +113,30 @@ struct Lead {
     blocked: bool,
 }
 
-impl Lead {
+impl Leader {
     /// Sees what has ended, reads what is next, and publishes as much as the windows allow.
-    async fn step(&mut self, news: News, deferred: &Notify) -> Result<()> {
+    async fn step(&mut self, changes: Changes, deferred: &Notify) -> Result<()> {
         self.check_broker().await?;
-        self.scheduler.hear(news, Instant::now());
+        self.scheduler.apply_changes(changes, Instant::now());
         self.read_endings().await?;
         let Self { feed, publisher, scheduler, .. } = self;
 
-        let look = scheduler.look(Instant::now());
-        if !look.ids.is_empty() {
-            let seen = feed.sight(&look.ids, &look.suspects).await?;
-            for (kind, hints) in scheduler.looked(&look, &seen, Instant::now()) {
+        let check = scheduler.plan_check(Instant::now());
+        if !check.ids.is_empty() {
+            let states = feed.row_states(&check.ids, &check.suspects).await?;
+            for (kind, hints) in scheduler.apply_check(&check, &states, Instant::now()) {
                 publisher.publish(&kind, hints.messages(), true);
             }
         }
         let (pages, skip) = scheduler.pages(Instant::now());
         if !pages.is_empty() {
             for (page, entries) in pages.iter().zip(feed.pages(&pages, &skip).await?) {
-                scheduler.paged(page, entries);
+                scheduler.add_page(page, entries);
             }
         }
         let lanes = scheduler.lanes();
         if !lanes.is_empty() {
-            scheduler.headed(feed.heads(&lanes).await?, Instant::now());
+            scheduler.add_heads(feed.heads(&lanes).await?, Instant::now());
         }
 
         let release = scheduler.release(Instant::now());
@@ -157,7 +157,7 @@ impl Lead {
         let endings = self.feed.endings(ENDINGS_AT_ONCE).await?;
         self.endings_at =
             Instant::now() + if endings.len() < ENDINGS_AT_ONCE { ENDINGS_EVERY } else { ENDINGS_EVERY / 10 };
-        self.scheduler.stir(endings.iter().filter_map(|ending| ending.lane));
+        self.scheduler.mark_lanes_dirty(endings.iter().filter_map(|ending| ending.lane));
         let dead =
             endings.iter().filter(|ending| matches!(ending.state, State::Failed | State::InDoubt | State::Expired));
         self.publisher.publish_dead(dead);

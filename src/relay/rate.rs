@@ -50,7 +50,7 @@ impl Bucket {
     }
 
     /// A hint has been claimed, or never will be.
-    pub fn settle(&mut self, now: Instant) {
+    pub fn confirm(&mut self, now: Instant) {
         (self.tokens, self.at) = (self.tokens_at(now), now);
         self.unclaimed = self.unclaimed.saturating_sub(1);
     }
@@ -72,45 +72,47 @@ impl Bucket {
 
 /// A bucket for each recipient who has had something lately.
 ///
-/// What a recipient's rate holds back waits in Postgres, and is told when to come back. So that one sender's flood
-/// does not keep the others from that recipient, one effect of each sender stands in line and the rest follow it.
+/// What a recipient's rate holds back waits in Postgres, and is told when to come back. So that one requester's flood
+/// does not keep the others from that recipient, each requester may reserve only one token at a time. Its other
+/// effects are told to come back after that one, spaced by the rate.
 #[derive(Debug)]
 pub struct Recipients {
     rate: f64,
     buckets: FxHashMap<i64, Bucket>,
-    lines: FxHashMap<i64, Line>,
+    wait_lists: FxHashMap<i64, WaitList>,
     tidy_at: usize,
 }
 
 /// A tenant, and whether its effect is `bulk`.
-type Sender = (Arc<str>, bool);
+type Requester = (Arc<str>, bool);
 
 #[derive(Debug, Default)]
-struct Line {
+struct WaitList {
     /// Whom the next tokens are kept for.
-    places: Vec<Place>,
-    /// When the last of each sender's other effects comes back.
-    booked: FxHashMap<Sender, Instant>,
+    reservations: Vec<Reservation>,
+    /// When the last of each requester's other effects comes back.
+    booked: FxHashMap<Requester, Instant>,
 }
 
-/// When an effect first stood in line, and its id. Every line goes by this order, so no two wait for each other.
+/// When an effect first made a reservation, and its id. Every wait list goes by this order, so two mails with the
+/// same recipients never wait for each other.
 type Ticket = (Instant, i64);
 
 #[derive(Clone, Debug)]
-struct Place {
+struct Reservation {
     ticket: Ticket,
-    sender: Sender,
+    requester: Requester,
     back_at: Instant,
 }
 
 impl Recipients {
-    /// Turns are handed out within this time, so that a raised rate is noticed.
+    /// No effect is deferred for much longer than this, so that a raised rate is noticed.
     const HORIZON: Duration = Duration::from_secs(3600);
-    /// An effect that is this late for its turn has been cancelled, most likely.
+    /// An effect that is this late for its reservation has been cancelled, most likely.
     const GRACE: Duration = Duration::from_secs(1);
 
     pub fn new(rate: f64) -> Self {
-        Self { rate, buckets: FxHashMap::default(), lines: FxHashMap::default(), tidy_at: 0 }
+        Self { rate, buckets: FxHashMap::default(), wait_lists: FxHashMap::default(), tidy_at: 0 }
     }
 
     pub fn rate(&self) -> f64 {
@@ -120,27 +122,33 @@ impl Recipients {
     /// Takes a token from each recipient, or none and says when to come back.
     pub fn take(&mut self, flow: &FlowId, effect: i64, recipients: &[i64], now: Instant) -> Result<(), Duration> {
         self.tidy(now);
-        let places = recipients.iter().filter_map(|recipient| self.lines.get(recipient)).flat_map(|line| &line.places);
-        let ticket = places.map(|place| place.ticket).find(|ticket| ticket.1 == effect).unwrap_or((now, effect));
+        let reservations = recipients
+            .iter()
+            .filter_map(|recipient| self.wait_lists.get(recipient))
+            .flat_map(|list| &list.reservations);
+        let ticket = reservations
+            .map(|reservation| reservation.ticket)
+            .find(|ticket| ticket.1 == effect)
+            .unwrap_or((now, effect));
         let wait = recipients.iter().map(|recipient| self.wait(*recipient, ticket, now)).max().unwrap_or_default();
         if !wait.is_zero() {
-            let place = Place { ticket, sender: (flow.tenant.clone(), flow.bulk), back_at: now + wait };
-            return Err(self.book(place, recipients) - now);
+            let reservation = Reservation { ticket, requester: (flow.tenant.clone(), flow.bulk), back_at: now + wait };
+            return Err(self.book(reservation, recipients) - now);
         }
         for recipient in recipients {
             let full = || Bucket { tokens: f64::MAX, ..Bucket::new(self.rate, now) };
             self.buckets.entry(*recipient).or_insert_with(full).take(now);
-            if let Some(line) = self.lines.get_mut(recipient) {
-                line.places.retain(|place| place.ticket != ticket);
+            if let Some(list) = self.wait_lists.get_mut(recipient) {
+                list.reservations.retain(|reservation| reservation.ticket != ticket);
             }
         }
         Ok(())
     }
 
-    pub fn settle(&mut self, recipients: &[i64], now: Instant) {
+    pub fn confirm(&mut self, recipients: &[i64], now: Instant) {
         for recipient in recipients {
             if let Some(bucket) = self.buckets.get_mut(recipient) {
-                bucket.settle(now);
+                bucket.confirm(now);
             }
         }
     }
@@ -148,42 +156,44 @@ impl Recipients {
     /// How long until the recipient has a token that is not kept for another effect.
     fn wait(&mut self, recipient: i64, ticket: Ticket, now: Instant) -> Duration {
         let Some(bucket) = self.buckets.get(&recipient) else { return Duration::ZERO };
-        let ahead = self.lines.get_mut(&recipient).map_or(0, |line| {
-            line.places.retain(|place| now < place.back_at + Self::GRACE);
-            if line.places.is_empty() && bucket.is_idle(Self::GRACE, now) {
-                line.booked.clear();
+        let ahead = self.wait_lists.get_mut(&recipient).map_or(0, |list| {
+            list.reservations.retain(|reservation| now < reservation.back_at + Self::GRACE);
+            if list.reservations.is_empty() && bucket.is_idle(Self::GRACE, now) {
+                list.booked.clear();
             }
-            line.places.iter().filter(|place| place.ticket < ticket).count()
+            list.reservations.iter().filter(|reservation| reservation.ticket < ticket).count()
         });
         bucket.wait(ahead + 1, now)
     }
 
-    /// Gives the effect a turn: this place, unless its sender has one already.
-    fn book(&mut self, place: Place, recipients: &[i64]) -> Instant {
-        let is_rival = |other: &Place| other.sender == place.sender && other.ticket != place.ticket;
-        let back_at = place.back_at;
+    /// Says when the effect is to come back, and makes the reservation unless its requester has one already.
+    fn book(&mut self, reservation: Reservation, recipients: &[i64]) -> Instant {
+        let is_rival =
+            |other: &Reservation| other.requester == reservation.requester && other.ticket != reservation.ticket;
+        let back_at = reservation.back_at;
         for recipient in recipients {
-            if let Some(line) = self.lines.get_mut(recipient).filter(|line| line.places.iter().any(is_rival)) {
-                let booked = line.booked.entry(place.sender).or_insert(back_at);
+            if let Some(list) = self.wait_lists.get_mut(recipient).filter(|list| list.reservations.iter().any(is_rival))
+            {
+                let booked = list.booked.entry(reservation.requester).or_insert(back_at);
                 let next = *booked + Duration::from_secs_f64(1.0 / self.rate);
                 *booked = if next > back_at + Self::HORIZON { back_at } else { next.max(back_at) };
                 return *booked;
             }
         }
         for recipient in recipients {
-            let places = &mut self.lines.entry(*recipient).or_default().places;
-            places.retain(|other| other.ticket != place.ticket);
-            places.push(place.clone());
+            let reservations = &mut self.wait_lists.entry(*recipient).or_default().reservations;
+            reservations.retain(|other| other.ticket != reservation.ticket);
+            reservations.push(reservation.clone());
         }
         back_at
     }
 
     /// A full bucket is the same as none.
     fn tidy(&mut self, now: Instant) {
-        if self.buckets.len() + self.lines.len() >= self.tidy_at {
+        if self.buckets.len() + self.wait_lists.len() >= self.tidy_at {
             self.buckets.retain(|_, bucket| !bucket.is_idle(Self::GRACE, now));
-            self.lines.retain(|recipient, _| self.buckets.contains_key(recipient));
-            self.tidy_at = 2 * (self.buckets.len() + self.lines.len()) + 1024;
+            self.wait_lists.retain(|recipient, _| self.buckets.contains_key(recipient));
+            self.tidy_at = 2 * (self.buckets.len() + self.wait_lists.len()) + 1024;
         }
     }
 }

@@ -7,51 +7,53 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::flows::Flows;
-use super::window::{Flight, Left, Window};
-use crate::db::feed::{Entry, Head, News, PageRequest, Sighting};
+use super::window::{Outstanding, Removed, Window};
+use crate::db::feed::{Changes, Entry, Head, PageRequest, RowState};
 use crate::effect::Hint;
 
 /// How many long lanes a flow passes over in the database.
 const MOST_SKIPPED: usize = 1024;
-/// How often what waits for a turn is looked at. It may have been cancelled, and then holds up a lane or wastes a token.
+/// How often the entries that wait in flows are checked against the queue. One may have been cancelled, and would
+/// then hold up its lane or waste a token.
 const AUDIT_EVERY: Duration = Duration::from_millis(400);
-/// Where much waits it is looked at less often, which keeps the cost under one percent.
+/// Where many wait they are checked less often, which keeps the cost under one percent.
 const AUDIT_PAUSE_PER_ROW: Duration = Duration::from_micros(200);
-/// Effects a second, at which the database has better things to do than put off a flood.
+/// From this many effects a second, deferrals are throttled, so that their writes do not slow the sends.
 const BUSY: f64 = 1000.0;
 
 #[derive(Default)]
 pub struct Scheduler {
-    outlets: FxHashMap<i32, Outlet>,
-    /// The destinations with a backlog or with something out. Thousands of others cost nothing.
+    destinations: FxHashMap<i32, Destination>,
+    /// The destinations with a backlog or with outstanding effects. Thousands of others cost nothing.
     active: FxHashSet<i32>,
-    held: Held,
+    in_memory: InMemory,
     audit_at: Option<Instant>,
 }
 
-struct Outlet {
+struct Destination {
     flows: Flows,
     window: Window,
 }
 
-/// What is in the flows and windows. An effect in a lane is only ever taken as that lane's head, as the database has it.
+/// What the flows and windows hold, so that nothing is taken twice. Of a lane they hold only its head.
 #[derive(Default)]
-struct Held {
+struct InMemory {
     /// The ids and versions of those outside lanes. A cursor that steps back reads them again.
-    loose: FxHashSet<(i64, i32)>,
-    /// The lanes whose heads are here. Each is looked at again when its head moves.
-    busy: FxHashSet<i64>,
-    /// The lanes that may have a ready head. In the order met, so that first come is first served.
-    stirred: Vec<i64>,
+    without_lane: FxHashSet<(i64, i32)>,
+    /// The lanes whose heads are here. Each becomes dirty when its head leaves.
+    lanes_with_head: FxHashSet<i64>,
+    /// The lanes whose heads must be read, because one may be ready. First come is first served.
+    dirty_lanes: Vec<i64>,
 }
 
-/// The effects to look at, and the destinations that they belong to.
+/// The effects whose rows are to be checked, and the destinations that they belong to.
 #[derive(Default)]
-pub struct Look {
+pub struct Check {
     destinations: Vec<i32>,
-    /// The destinations where it also covers what waits for a turn.
+    /// The destinations where it also covers the entries that wait in flows.
     audited: Vec<i32>,
     pub ids: Vec<i64>,
+    /// Those of `ids` that an app may have locked.
     pub suspects: Vec<i64>,
 }
 
@@ -61,24 +63,24 @@ pub type ByKind = FxHashMap<String, Hints>;
 #[derive(Default)]
 pub struct Hints {
     pub hints: Vec<Hint>,
-    /// How many their destinations have out.
+    /// How many effects their destinations have published or claimed.
     out: usize,
 }
 
 impl Hints {
     /// One key a message when traffic is light. Under a backlog a message costs the broker more than dozens of sends
-    /// cost a worker, so they are as large as lets what is out spread over the workers.
+    /// cost a worker, so each takes an eighth of the outstanding effects: large, yet enough to reach several workers.
     pub fn messages(&self) -> impl Iterator<Item = &[Hint]> {
         self.hints.chunks(self.out.div_ceil(8).clamp(1, 256))
     }
 
-    /// Has the destinations take turns. One whose hints came in a row would open a connection for each.
+    /// Alternates between destinations. One whose hints came in a row would open a connection for each.
     fn interleave(&mut self) {
         let mut counts = FxHashMap::<i32, u32>::default();
-        let mut turn = |hint: &Hint| *counts.entry(hint.destination).and_modify(|count| *count += 1).or_default();
-        let mut turns: Vec<_> = self.hints.drain(..).map(|hint| (turn(&hint), hint)).collect();
-        turns.sort_by_key(|(turn, _)| *turn);
-        self.hints.extend(turns.into_iter().map(|(_, hint)| hint));
+        let mut rank = |hint: &Hint| *counts.entry(hint.destination).and_modify(|count| *count += 1).or_default();
+        let mut ranked: Vec<_> = self.hints.drain(..).map(|hint| (rank(&hint), hint)).collect();
+        ranked.sort_by_key(|(rank, _)| *rank);
+        self.hints.extend(ranked.into_iter().map(|(_, hint)| hint));
     }
 }
 
@@ -90,53 +92,53 @@ pub struct Release {
 }
 
 impl Scheduler {
-    pub fn hear(&mut self, news: News, now: Instant) {
-        for limits in news.destinations {
-            let outlet = self.outlet(limits.id, now);
-            for flight in outlet.window.limit(limits, now).into_iter().rev() {
-                outlet.give_back(flight);
+    pub fn apply_changes(&mut self, changes: Changes, now: Instant) {
+        for limits in changes.destinations {
+            let destination = self.destination(limits.id, now);
+            for effect in destination.window.limit(limits, now).into_iter().rev() {
+                destination.give_back(effect);
             }
         }
-        for (flow, txid) in news.flows {
+        for (flow, txid) in changes.flows {
             // A transaction that commits late lands behind the cursor.
-            let cursor = &mut self.outlet(flow.destination, now).flows.join(&flow).cursor;
+            let cursor = &mut self.destination(flow.destination, now).flows.join(&flow).cursor;
             *cursor = Some(cursor.map_or((txid, 0), |cursor| cursor.min((txid, 0))));
         }
     }
 
     /// An effect has ended in these lanes.
-    pub fn stir(&mut self, lanes: impl IntoIterator<Item = i64>) {
-        self.held.stirred.extend(lanes);
+    pub fn mark_lanes_dirty(&mut self, lanes: impl IntoIterator<Item = i64>) {
+        self.in_memory.dirty_lanes.extend(lanes);
     }
 
-    pub fn look(&mut self, now: Instant) -> Look {
-        let mut look = Look::default();
+    pub fn plan_check(&mut self, now: Instant) -> Check {
+        let mut check = Check::default();
         if self.audit_at.is_none_or(|at| at <= now) {
-            look.audited.extend(&self.active);
-            for id in &look.audited {
-                let ready = self.outlets.get_mut(id).into_iter().flat_map(|outlet| outlet.flows.ready());
-                look.ids.extend(ready.flatten().map(|entry| entry.hint.id));
+            check.audited.extend(&self.active);
+            for id in &check.audited {
+                let ready = self.destinations.get_mut(id).into_iter().flat_map(|destination| destination.flows.ready());
+                check.ids.extend(ready.flatten().map(|entry| entry.hint.id));
             }
-            self.audit_at = Some(now + AUDIT_EVERY + AUDIT_PAUSE_PER_ROW * look.ids.len() as u32);
+            self.audit_at = Some(now + AUDIT_EVERY + AUDIT_PAUSE_PER_ROW * check.ids.len() as u32);
         }
-        for (id, outlet) in self.active() {
-            if outlet.look_at().is_some_and(|at| at <= now) {
-                look.destinations.push(id);
-                outlet.window.watched(now, &mut look.ids, &mut look.suspects);
+        for (id, destination) in self.active() {
+            if destination.check_at().is_some_and(|at| at <= now) {
+                check.destinations.push(id);
+                destination.window.watched(now, &mut check.ids, &mut check.suspects);
             }
         }
-        look
+        check
     }
 
-    /// Takes what a look saw, and gives the hints that may have been lost.
-    pub fn looked(&mut self, look: &Look, seen: &[Sighting], now: Instant) -> ByKind {
+    /// Takes the rows' states, and gives the hints that may have been lost.
+    pub fn apply_check(&mut self, check: &Check, seen: &[RowState], now: Instant) -> ByKind {
         let seen: FxHashMap<_, _> = seen.iter().map(|seen| (seen.id, *seen)).collect();
-        for id in &look.audited {
-            for ready in self.outlets.get_mut(id).into_iter().flat_map(|outlet| outlet.flows.ready()) {
+        for id in &check.audited {
+            for ready in self.destinations.get_mut(id).into_iter().flat_map(|destination| destination.flows.ready()) {
                 ready.retain(|Entry { hint, lane, .. }| {
                     let is_there = seen.get(&hint.id).is_some_and(|seen| seen.version == hint.version);
                     if !is_there {
-                        self.held.forget(*hint, *lane);
+                        self.in_memory.forget(*hint, *lane);
                     }
                     is_there
                 });
@@ -144,16 +146,16 @@ impl Scheduler {
         }
 
         let mut overdue = ByKind::default();
-        for id in &look.destinations {
-            let Some(outlet) = self.outlets.get_mut(id) else { continue };
-            let overdue = overdue.entry(outlet.window.limits.kind.clone()).or_default();
-            for left in outlet.window.observe(|id| seen.get(&id).copied(), now, &mut overdue.hints) {
-                match left {
-                    Left::Back(flight) => outlet.give_back(flight),
-                    Left::Moved(Flight { entry, .. }) => self.held.forget(entry.hint, entry.lane),
+        for id in &check.destinations {
+            let Some(destination) = self.destinations.get_mut(id) else { continue };
+            let overdue = overdue.entry(destination.window.limits.kind.clone()).or_default();
+            for removed in destination.window.observe(|id| seen.get(&id).copied(), now, &mut overdue.hints) {
+                match removed {
+                    Removed::Unsent(effect) => destination.give_back(effect),
+                    Removed::Finished(Outstanding { entry, .. }) => self.in_memory.forget(entry.hint, entry.lane),
                 }
             }
-            overdue.out += outlet.window.out();
+            overdue.out += destination.window.out();
         }
         overdue
     }
@@ -161,36 +163,38 @@ impl Scheduler {
     /// The pages to read, and the lanes that they may leave out.
     pub fn pages(&mut self, now: Instant) -> (Vec<PageRequest>, Vec<i64>) {
         let (mut pages, mut skip) = (Vec::new(), Vec::new());
-        for (_, outlet) in self.active() {
-            outlet.flows.pages(outlet.window.room(now), &mut pages, &mut skip);
+        for (_, destination) in self.active() {
+            destination.flows.pages(destination.window.room(now), &mut pages, &mut skip);
         }
-        self.stir(skip.iter().copied());
+        self.mark_lanes_dirty(skip.iter().copied());
         (pages, skip)
     }
 
-    pub fn paged(&mut self, page: &PageRequest, entries: Vec<Entry>) {
-        let Some(outlet) = self.outlets.get_mut(&page.flow.destination) else { return };
-        let flow = outlet.flows.join(&page.flow);
+    pub fn add_page(&mut self, page: &PageRequest, entries: Vec<Entry>) {
+        let Some(destination) = self.destinations.get_mut(&page.flow.destination) else { return };
+        let flow = destination.flows.join(&page.flow);
         flow.cursor = entries.last().filter(|_| entries.len() == page.limit).map(|last| (last.txid, last.hint.id));
-        flow.barren += 1;
+        flow.pages_since_send += 1;
 
         let mut lanes = FxHashMap::<i64, usize>::default();
         for entry in entries {
             match entry.lane {
                 Some(lane) => {
-                    let met = lanes.entry(lane).or_default();
-                    *met += 1;
-                    match *met {
-                        1 => self.held.stirred.push(lane),
+                    let seen = lanes.entry(lane).or_default();
+                    *seen += 1;
+                    match *seen {
+                        1 => self.in_memory.dirty_lanes.push(lane),
                         4 if flow.skip.len() < MOST_SKIPPED && !flow.skip.contains(&lane) => flow.skip.push(lane),
                         _ => {}
                     }
                 }
-                None if self.held.loose.insert((entry.hint.id, entry.hint.version)) => flow.ready.push_back(entry),
+                None if self.in_memory.without_lane.insert((entry.hint.id, entry.hint.version)) => {
+                    flow.ready.push_back(entry)
+                }
                 None => {}
             }
         }
-        flow.owed = flow.ready.len() + lanes.len();
+        flow.picks_until_read = flow.ready.len() + lanes.len();
         if flow.cursor.is_none() {
             flow.skip.clear();
         }
@@ -198,16 +202,16 @@ impl Scheduler {
 
     /// The lanes whose heads must be read. That has to follow the pages, which may have left them out.
     pub fn lanes(&mut self) -> Vec<i64> {
-        let mut met = FxHashSet::default();
-        let Held { busy, stirred, .. } = &mut self.held;
-        stirred.drain(..).filter(|lane| !busy.contains(lane) && met.insert(*lane)).collect()
+        let mut seen = FxHashSet::default();
+        let InMemory { lanes_with_head, dirty_lanes, .. } = &mut self.in_memory;
+        dirty_lanes.drain(..).filter(|lane| !lanes_with_head.contains(lane) && seen.insert(*lane)).collect()
     }
 
-    pub fn headed(&mut self, heads: Vec<Head>, now: Instant) {
+    pub fn add_heads(&mut self, heads: Vec<Head>, now: Instant) {
         for Head { flow, entry } in heads {
             let lane = entry.lane;
-            if self.outlet(flow.destination, now).flows.offer(&flow, entry) {
-                self.held.busy.extend(lane);
+            if self.destination(flow.destination, now).flows.offer(&flow, entry) {
+                self.in_memory.lanes_with_head.extend(lane);
             }
         }
     }
@@ -215,9 +219,9 @@ impl Scheduler {
     /// Fills each destination's window.
     pub fn release(&mut self, now: Instant) -> Release {
         let mut release = Release::default();
-        let is_busy = self.active().map(|(_, outlet)| outlet.window.pace(now)).sum::<f64>() >= BUSY;
+        let is_busy = self.active().map(|(_, destination)| destination.window.pace(now)).sum::<f64>() >= BUSY;
         self.active.retain(|id| {
-            let Some(Outlet { flows, window }) = self.outlets.get_mut(id) else { return false };
+            let Some(Destination { flows, window }) = self.destinations.get_mut(id) else { return false };
             let room = window.room(now);
             if room > 0 && !flows.is_empty() {
                 let publish = release.publish.entry(window.limits.kind.clone()).or_default();
@@ -237,11 +241,14 @@ impl Scheduler {
         release
     }
 
-    /// When there is next something to do without any news.
+    /// When there is next something to do if nothing changes in the database.
     pub fn wake_at(&self, now: Instant) -> Option<Instant> {
-        let times = self.active().flat_map(|(_, outlet)| {
-            let opens_at = if outlet.window.room(now) > 0 { Some(now) } else { outlet.window.opens_at(now) };
-            [outlet.look_at(), opens_at.zip(outlet.flows.turn_at(now)).map(|(opens, turn)| opens.max(turn))]
+        let times = self.active().flat_map(|(_, destination)| {
+            let opens_at = if destination.window.room(now) > 0 { Some(now) } else { destination.window.opens_at(now) };
+            [
+                destination.check_at(),
+                opens_at.zip(destination.flows.ready_at(now)).map(|(opens, ready)| opens.max(ready)),
+            ]
         });
         times.flatten().min()
     }
@@ -249,37 +256,40 @@ impl Scheduler {
     /// How many effects, lanes and destinations are held here.
     #[cfg(test)]
     pub fn remembered(&self) -> usize {
-        self.held.loose.len() + self.held.busy.len() + self.held.stirred.len() + self.active.len()
+        self.in_memory.without_lane.len()
+            + self.in_memory.lanes_with_head.len()
+            + self.in_memory.dirty_lanes.len()
+            + self.active.len()
     }
 
-    fn active(&self) -> impl Iterator<Item = (i32, &Outlet)> {
-        self.active.iter().map(|id| (*id, &self.outlets[id]))
+    fn active(&self) -> impl Iterator<Item = (i32, &Destination)> {
+        self.active.iter().map(|id| (*id, &self.destinations[id]))
     }
 
-    fn outlet(&mut self, id: i32, now: Instant) -> &mut Outlet {
+    fn destination(&mut self, id: i32, now: Instant) -> &mut Destination {
         self.active.insert(id);
-        self.outlets.entry(id).or_insert_with(|| Outlet { flows: Flows::default(), window: Window::new(now) })
+        self.destinations.entry(id).or_insert_with(|| Destination { flows: Flows::default(), window: Window::new(now) })
     }
 }
 
-impl Held {
+impl InMemory {
     /// Lets go of an effect that has ended, or re-entered the queue under a new version.
     fn forget(&mut self, hint: Hint, lane: Option<i64>) {
         match lane {
-            Some(lane) => self.busy.remove(&lane),
-            None => self.loose.remove(&(hint.id, hint.version)),
+            Some(lane) => self.lanes_with_head.remove(&lane),
+            None => self.without_lane.remove(&(hint.id, hint.version)),
         };
-        self.stirred.extend(lane);
+        self.dirty_lanes.extend(lane);
     }
 }
 
-impl Outlet {
-    fn look_at(&self) -> Option<Instant> {
-        self.window.look_at(!self.flows.is_empty())
+impl Destination {
+    fn check_at(&self) -> Option<Instant> {
+        self.window.check_at(!self.flows.is_empty())
     }
 
-    fn give_back(&mut self, flight: Flight) {
-        self.flows.join(&flight.flow).ready.push_front(flight.entry);
+    fn give_back(&mut self, effect: Outstanding) {
+        self.flows.join(&effect.flow).ready.push_front(effect.entry);
     }
 }
 
@@ -288,7 +298,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn destinations_take_turns_and_each_keeps_its_order() {
+    fn destinations_alternate_and_each_keeps_its_order() {
         let hint =
             |(destination, id)| Hint { key: uuid::Uuid::nil(), id, version: 0, destination, revision: 0, size: 0 };
         let mut kind = Hints { hints: [(1, 3), (1, 1), (1, 2), (2, 4), (3, 5), (3, 6)].map(hint).into(), out: 0 };

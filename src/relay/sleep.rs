@@ -1,56 +1,56 @@
 //! Polling while there is work, and sleeping while there is none.
 //!
 //! `enqueue` notifies only while the relay holds the sleep lock, and the relay cannot get that lock while a
-//! transaction that did not notify is open. So once it has the lock, one more look misses nothing.
+//! transaction that did not notify is open. So once it has the lock, one more poll misses nothing.
 
 use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::db::feed::{Feed, News, SleepLock};
+use crate::db::feed::{Changes, Feed, SleepLock};
 
 const POLL: Duration = Duration::from_millis(1);
 /// While an app keeps an `enqueue` open, the relay cannot sleep.
 const SLOWEST_POLL: Duration = Duration::from_millis(16);
 
 pub enum Sleep {
-    /// Polls, less often after each look that finds nothing.
-    Awake {
+    /// Polls, less often after each poll that finds nothing.
+    Polling {
         idle: u32,
     },
-    /// Has just got the lock, and must look once more.
-    Drowsy,
-    Asleep,
+    /// Has just got the lock, and must poll once more.
+    JustLocked,
+    Listening,
     /// Has been notified, and gives up the lock so that apps' commits do not queue to notify.
-    Roused,
+    Notified,
 }
 
 impl Sleep {
-    pub async fn news(&mut self, feed: &mut Feed) -> Result<News> {
+    pub async fn changes(&mut self, feed: &mut Feed) -> Result<Changes> {
         let lock = match self {
-            Self::Awake { .. } => SleepLock::Try,
-            Self::Drowsy | Self::Asleep => SleepLock::Leave,
-            Self::Roused => SleepLock::Release,
+            Self::Polling { .. } => SleepLock::Try,
+            Self::JustLocked | Self::Listening => SleepLock::Leave,
+            Self::Notified => SleepLock::Release,
         };
-        let (news, locked) = feed.news(lock).await?;
+        let (changes, locked) = feed.changes(lock).await?;
         *self = match *self {
-            Self::Awake { .. } if locked => Self::Drowsy,
-            Self::Awake { idle } if news.flows.is_empty() => Self::Awake { idle: idle.saturating_add(1) },
-            Self::Awake { .. } | Self::Roused => Self::Awake { idle: 0 },
-            Self::Drowsy | Self::Asleep => Self::Asleep,
+            Self::Polling { .. } if locked => Self::JustLocked,
+            Self::Polling { idle } if changes.flows.is_empty() => Self::Polling { idle: idle.saturating_add(1) },
+            Self::Polling { .. } | Self::Notified => Self::Polling { idle: 0 },
+            Self::JustLocked | Self::Listening => Self::Listening,
         };
-        Ok(news)
+        Ok(changes)
     }
 
-    /// Waits until there may be news, and for `longest` at most.
+    /// Waits until there may be changes, and for `longest` at most.
     pub async fn wait(&mut self, feed: &mut Feed, longest: Duration) -> Result<()> {
         let patience = match self {
-            Self::Awake { idle } => (POLL * (1 + *idle / 4)).min(SLOWEST_POLL).min(longest),
-            Self::Asleep => longest,
-            Self::Drowsy | Self::Roused => return Ok(()),
+            Self::Polling { idle } => (POLL * (1 + *idle / 4)).min(SLOWEST_POLL).min(longest),
+            Self::Listening => longest,
+            Self::JustLocked | Self::Notified => return Ok(()),
         };
-        if feed.notified(patience).await? && matches!(self, Self::Asleep) {
-            *self = Self::Roused;
+        if feed.notified(patience).await? && matches!(self, Self::Listening) {
+            *self = Self::Notified;
         }
         Ok(())
     }

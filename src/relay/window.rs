@@ -1,15 +1,15 @@
-//! One destination's effects between the relay and their end: how many may be out, and when to look at them.
+//! One destination's effects between the relay and their end: how many may be out, and when to check their rows.
 
 use std::time::{Duration, Instant};
 
 use super::rate::{Bucket, Recipients};
-use crate::db::feed::{Entry, FlowId, Limits, Sighting};
+use crate::db::feed::{Entry, FlowId, Limits, RowState};
 use crate::effect::Hint;
 
 /// Workers get this much work ahead, so this is what a backlog costs another tenant's message.
 const AHEAD: Duration = Duration::from_millis(250);
 const MOST_AHEAD: f64 = 4096.0;
-const LOOK: std::ops::RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_millis(100);
+const CHECK_INTERVAL: std::ops::RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_millis(100);
 /// A hint that stays unclaimed for this long may be on a row that an app has locked.
 const SUSPECT: Duration = Duration::from_millis(500);
 /// After this long it may have been lost, by the broker or by a worker.
@@ -18,20 +18,21 @@ const OVERDUE: Duration = Duration::from_secs(2);
 pub struct Window {
     pub limits: Limits,
     closed_until: Instant,
-    /// It has been closed, so workers may have dropped what is published.
+    /// Whether the destination has been closed since the last check, so that workers may have dropped their hints.
     dropped: bool,
     bucket: Option<Bucket>,
     recipients: Option<Recipients>,
     /// Oldest first.
-    flights: Vec<Flight>,
-    aside: usize,
+    outstanding: Vec<Outstanding>,
+    unclaimable: usize,
     claimed: usize,
-    /// Endings that fade over [`AHEAD`], and so the number that the destination drains in that time.
+    /// An exponential moving average of how many effects the destination finishes in [`AHEAD`], as of `checked_at`.
     drained: f64,
-    looked_at: Instant,
+    checked_at: Instant,
 }
 
-pub struct Flight {
+/// An effect in the window.
+pub struct Outstanding {
     pub flow: FlowId,
     pub entry: Entry,
     stage: Stage,
@@ -43,15 +44,15 @@ enum Stage {
     Published,
     Claimed,
     /// Being deferred, or locked by an app. It is watched, but takes no room.
-    Aside,
+    Unclaimable,
 }
 
 /// Why an effect left the window.
-pub enum Left {
+pub enum Removed {
     /// It ended, or re-entered the queue under a new version.
-    Moved(Flight),
-    /// It has yet to go.
-    Back(Flight),
+    Finished(Outstanding),
+    /// It has not been sent, and goes back to its flow.
+    Unsent(Outstanding),
 }
 
 impl Window {
@@ -63,21 +64,21 @@ impl Window {
             dropped: false,
             bucket: None,
             recipients: None,
-            flights: Vec::new(),
-            aside: 0,
+            outstanding: Vec::new(),
+            unclaimable: 0,
             claimed: 0,
             drained: 0.0,
-            looked_at: now,
+            checked_at: now,
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.flights.is_empty()
+        self.outstanding.is_empty()
     }
 
     /// How many are published or claimed.
     pub fn out(&self) -> usize {
-        self.flights.len() - self.aside
+        self.outstanding.len() - self.unclaimable
     }
 
     /// Effects that end a second, lately.
@@ -88,7 +89,7 @@ impl Window {
     /// Takes new limits. If they close the destination, workers drop their hints, so those are given back.
     ///
     /// Under a rate they stay and keep their tokens instead: a worker that is away or busy may yet claim them.
-    pub fn limit(&mut self, limits: Limits, now: Instant) -> Vec<Flight> {
+    pub fn limit(&mut self, limits: Limits, now: Instant) -> Vec<Outstanding> {
         if self.bucket.as_ref().map(Bucket::rate) != limits.rate {
             self.bucket = limits.rate.map(|rate| Bucket::new(rate, now));
         }
@@ -103,8 +104,8 @@ impl Window {
         }
         self.limits = limits;
         let withdrawn: Vec<_> =
-            self.flights.extract_if(.., |flight| closed && flight.stage == Stage::Published).collect();
-        withdrawn.iter().for_each(|flight| self.settle(&flight.entry, now));
+            self.outstanding.extract_if(.., |effect| closed && effect.stage == Stage::Published).collect();
+        withdrawn.iter().for_each(|effect| self.confirm_tokens(&effect.entry, now));
         withdrawn
     }
 
@@ -131,13 +132,13 @@ impl Window {
         };
         match admitted {
             Ok(_) => self.bucket.iter_mut().for_each(|bucket| bucket.take(now)),
-            Err(_) => self.aside += 1,
+            Err(_) => self.unclaimable += 1,
         }
-        if self.flights.is_empty() {
-            (self.drained, self.looked_at) = (self.drained_at(now), now);
+        if self.outstanding.is_empty() {
+            (self.drained, self.checked_at) = (self.drained_at(now), now);
         }
-        let stage = if admitted.is_ok() { Stage::Published } else { Stage::Aside };
-        self.flights.push(Flight { flow: flow.clone(), entry, stage, since: now });
+        let stage = if admitted.is_ok() { Stage::Published } else { Stage::Unclaimable };
+        self.outstanding.push(Outstanding { flow: flow.clone(), entry, stage, since: now });
         admitted
     }
 
@@ -147,70 +148,71 @@ impl Window {
         Some(token.max(self.closed_until)).filter(|at| *at > now && !self.limits.paused)
     }
 
-    /// When to look next: about four times in an effect's stay if something waits on it, and otherwise seldom.
-    pub fn look_at(&self, backlog: bool) -> Option<Instant> {
-        let (oldest, newest) = (self.flights.first()?, self.flights.last()?);
+    /// When to check next. If anything waits for these effects to end, that is about four times while one passes
+    /// through the window. Otherwise it is seldom.
+    pub fn check_at(&self, backlog: bool) -> Option<Instant> {
+        let (oldest, newest) = (self.outstanding.first()?, self.outstanding.last()?);
         let waited_on = backlog || newest.entry.lane.is_some() || self.has_rate();
-        let stay = AHEAD.mul_f64(self.out().max(1) as f64 / self.drained.max(0.1));
+        let time_in_window = AHEAD.mul_f64(self.out().max(1) as f64 / self.drained.max(0.1));
         let interval = match waited_on {
-            true => (stay / 4).min(self.looked_at.saturating_duration_since(oldest.since) / 2),
-            false => *LOOK.end(),
+            true => (time_in_window / 4).min(self.checked_at.saturating_duration_since(oldest.since) / 2),
+            false => *CHECK_INTERVAL.end(),
         };
-        // A look costs about a microsecond a row, which should stay a small share of the time.
-        let cost = Duration::from_micros(12) * self.flights.len() as u32;
-        Some(self.looked_at + interval.clamp(*LOOK.start(), *LOOK.end()).max(cost))
+        // A check costs about a microsecond a row, which should stay a small share of the time.
+        let cost = Duration::from_micros(12) * self.outstanding.len() as u32;
+        Some(self.checked_at + interval.clamp(*CHECK_INTERVAL.start(), *CHECK_INTERVAL.end()).max(cost))
     }
 
-    /// Adds the ids to look at.
+    /// Adds the ids to check.
     pub fn watched(&self, now: Instant, ids: &mut Vec<i64>, suspects: &mut Vec<i64>) {
-        for flight in &self.flights {
-            ids.push(flight.entry.hint.id);
+        for effect in &self.outstanding {
+            ids.push(effect.entry.hint.id);
             // An app that has locked one row has often locked the next.
-            if flight.stage != Stage::Claimed && (self.aside > 0 || now - flight.since >= SUSPECT) {
-                suspects.push(flight.entry.hint.id);
+            if effect.stage != Stage::Claimed && (self.unclaimable > 0 || now - effect.since >= SUSPECT) {
+                suspects.push(effect.entry.hint.id);
             }
         }
     }
 
-    /// Takes the result of a look. Gives what has left, and adds to `overdue` what should be published again.
+    /// Takes the result of a check. Gives what has left, and adds to `overdue` what should be published again.
     pub fn observe(
         &mut self,
-        sight: impl Fn(i64) -> Option<Sighting>,
+        state_of: impl Fn(i64) -> Option<RowState>,
         now: Instant,
         overdue: &mut Vec<Hint>,
-    ) -> Vec<Left> {
-        (self.drained, self.looked_at) = (self.drained_at(now), now);
-        let (mut left, open) = (Vec::new(), self.is_open(now));
+    ) -> Vec<Removed> {
+        (self.drained, self.checked_at) = (self.drained_at(now), now);
+        let (mut removed, open) = (Vec::new(), self.is_open(now));
         let reopened = open && std::mem::take(&mut self.dropped);
-        for mut flight in std::mem::take(&mut self.flights) {
-            let (hint, before) = (flight.entry.hint, flight.stage);
-            let seen = sight(hint.id).filter(|seen| seen.version == hint.version);
-            if before == Stage::Published && seen.is_none_or(|seen| seen.claimed || seen.locked) {
-                self.settle(&flight.entry, now);
+        for mut effect in std::mem::take(&mut self.outstanding) {
+            let (hint, before) = (effect.entry.hint, effect.stage);
+            let state = state_of(hint.id).filter(|state| state.version == hint.version);
+            if before == Stage::Published && state.is_none_or(|state| state.claimed || state.locked) {
+                self.confirm_tokens(&effect.entry, now);
             }
-            match seen {
+            match state {
                 None => {
-                    self.drained += f64::from(before != Stage::Aside);
-                    left.push(Left::Moved(flight));
+                    self.drained += f64::from(before != Stage::Unclaimable);
+                    removed.push(Removed::Finished(effect));
                     continue;
                 }
-                Some(Sighting { claimed: true, .. }) => flight.stage = Stage::Claimed,
-                Some(Sighting { locked: true, .. }) => flight.stage = Stage::Aside,
+                Some(RowState { claimed: true, .. }) => effect.stage = Stage::Claimed,
+                Some(RowState { locked: true, .. }) => effect.stage = Stage::Unclaimable,
                 Some(_) if before != Stage::Published => {
-                    left.push(Left::Back(flight));
+                    removed.push(Removed::Unsent(effect));
                     continue;
                 }
-                Some(_) if reopened || open && now - flight.since >= OVERDUE => {
-                    flight.since = now;
+                Some(_) if reopened || open && now - effect.since >= OVERDUE => {
+                    effect.since = now;
                     overdue.push(Hint { revision: self.limits.revision, ..hint });
                 }
                 Some(_) => {}
             }
-            self.flights.push(flight);
+            self.outstanding.push(effect);
         }
-        let count = |stage| self.flights.iter().filter(|flight| flight.stage == stage).count();
-        (self.claimed, self.aside) = (count(Stage::Claimed), count(Stage::Aside));
-        left
+        let count = |stage| self.outstanding.iter().filter(|effect| effect.stage == stage).count();
+        (self.claimed, self.unclaimable) = (count(Stage::Claimed), count(Stage::Unclaimable));
+        removed
     }
 
     fn is_open(&self, now: Instant) -> bool {
@@ -221,14 +223,15 @@ impl Window {
         self.bucket.is_some() || self.recipients.is_some()
     }
 
-    fn settle(&mut self, entry: &Entry, now: Instant) {
-        self.bucket.iter_mut().for_each(|bucket| bucket.settle(now));
+    /// Tells the buckets that the entry's hint has been claimed, or never will be.
+    fn confirm_tokens(&mut self, entry: &Entry, now: Instant) {
+        self.bucket.iter_mut().for_each(|bucket| bucket.confirm(now));
         if let (Some(buckets), Some(recipients)) = (&mut self.recipients, &entry.recipients) {
-            buckets.settle(recipients, now);
+            buckets.confirm(recipients, now);
         }
     }
 
     fn drained_at(&self, now: Instant) -> f64 {
-        self.drained * (-(now - self.looked_at).div_duration_f64(AHEAD)).exp()
+        self.drained * (-(now - self.checked_at).div_duration_f64(AHEAD)).exp()
     }
 }

@@ -71,7 +71,9 @@ pub struct Try {
 /// Gives each effect with its place among the hints.
 pub async fn load(session: &mut Session, hints: &[Hint]) -> Result<Vec<(usize, Loaded)>> {
     let batch = Batch::new(hints, |hint| *hint);
-    // `offset 0` and `limit 1` hold the planner to one pass over the queue, and one lookup in the ledger for each row.
+    // The ids are sorted, so `width_bucket` finds each row's place in the other arrays by binary search, with no join.
+    // `offset 0` and `limit 1` keep the planner from merging the subqueries into a join of its own choosing. That
+    // leaves one pass over the queue's index, and one lookup in the ledger for each row.
     let statement = sqlx::query(
         "select q.at, l.message, l.pieces, q.parts, l.created_at, l.send_at, l.traceparent, now(),
                 q.attempts = 0 and q.parts is null and l.report_to is null
@@ -117,10 +119,12 @@ pub async fn record_sent(session: &mut Session, sent: &[Arc<AttemptRecord>]) -> 
 
 /// Answers in the order of the records.
 pub async fn record(session: &mut Session, records: &[Arc<AttemptRecord>]) -> Result<Vec<Recorded>> {
-    // Workers lock destinations in one order, so they do not deadlock.
+    // Workers lock destinations in one order, so they do not deadlock. `offset 0` makes the sort happen before the
+    // calls to `record`, and the last line puts the answers back in the caller's order.
     let statement = sqlx::query(
         "select r.state, r.closed
-         from (select * from unnest($1::int8[], $2::int4[], $3::int8[], $4::jsonb[], $5::jsonb[], $6::int4[], $7::uuid[])
+         from (select * from unnest($1::int8[], $2::int4[], $3::int8[], $4::jsonb[], $5::jsonb[], $6::int4[],
+                                    $7::uuid[])
                    with ordinality a (id, version, token, attempt, results, destination, key, nth)
                order by destination offset 0) a,
               sendonce.record(a.id, a.key, a.version, a.token, a.attempt, a.results) r

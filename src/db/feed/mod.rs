@@ -1,4 +1,7 @@
 //! The active relay's view of the queue. Its session holds the lead, the sleep lock and the `LISTEN`.
+//!
+//! The session plans each statement once, and avoids sorts, hash joins and sequential scans: see `session::tune`.
+//! `unnest ... lateral` then means one index lookup for each element, whatever the statistics say.
 
 mod rows;
 mod snapshot;
@@ -12,13 +15,13 @@ use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions, PgRow};
 use super::session::{self, Statement, column};
 use super::{DbError, LEASE};
 use crate::effect::Hint;
-use rows::Paged;
-pub use rows::{Cursor, Ending, Entry, FlowId, Head, Limits, News, PageRequest, Sighting};
+use rows::PageEntry;
+pub use rows::{Changes, Cursor, Ending, Entry, FlowId, Head, Limits, PageRequest, RowState};
 use snapshot::Snapshot;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What to do with the sleep lock while looking for news.
+/// What to do with the sleep lock while polling for changes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SleepLock {
     Leave,
@@ -50,35 +53,43 @@ impl Feed {
     }
 
     /// Tries to become the active relay, and if so gives all that is waiting.
-    pub async fn try_lead(&mut self) -> Result<Option<News>> {
+    pub async fn try_lead(&mut self) -> Result<Option<Changes>> {
         let lead = sqlx::query("select pg_try_advisory_lock(sendonce.lock_key('lead')), pg_current_snapshot()::text");
         let Some((true, snapshot)) = self.rows::<(bool, String)>(lead).await?.pop() else { return Ok(None) };
         tokio::time::timeout(TIMEOUT, self.session.listen("sendonce")).await?.map_err(DbError)?;
-        // One step from each flow to the next, however long they are.
+        // Postgres has no loose index scan, so `distinct` would read every row. The recursion jumps through the index
+        // from each flow to the next, however long they are.
         let flows = sqlx::query(
             "with recursive flows as (
-                 (select destination, tenant, bulk, again from sendonce.queue where txid is not null order by 1, 2, 3, 4 limit 1)
+                 (select destination, tenant, bulk, again from sendonce.queue
+                  where txid is not null order by 1, 2, 3, 4 limit 1)
                  union all
                  select next.* from flows f, lateral (
                      select destination, tenant, bulk, again from sendonce.queue
-                     where txid is not null and (destination, tenant, bulk, again) > (f.destination, f.tenant, f.bulk, f.again)
+                     where txid is not null
+                       and (destination, tenant, bulk, again) > (f.destination, f.tenant, f.bulk, f.again)
                      order by 1, 2, 3, 4 limit 1) next
              ) select * from flows",
         );
         let flows = self.rows(flows).await?.into_iter().map(|flow| (flow, 0)).collect();
         let destinations = self.destinations().await?;
         self.seen = Snapshot::parse(&snapshot)?;
-        Ok(Some(News { flows, destinations }))
+        Ok(Some(Changes { flows, destinations }))
     }
 
     /// Finds what became ready between two snapshots, and says whether the sleep lock was got.
-    pub async fn news(&mut self, lock: SleepLock) -> Result<(News, bool)> {
+    pub async fn changes(&mut self, lock: SleepLock) -> Result<(Changes, bool)> {
         type Row = (String, bool, bool, Option<i32>, Option<String>, Option<bool>, Option<bool>, Option<i64>);
-        // The upper bound keeps out what a restore has brought from a cluster with later ids.
-        // `order by` picks the index. Once the queue was analysed while empty, reading all of another seems as cheap.
+        // - `materialized` takes the lock once, and not once for each row.
+        // - The upper bound keeps out rows that a restore has brought from a cluster with later transaction ids.
+        // - `order by txid` makes the planner use `queue_feed`. If the queue was analysed while empty, it would
+        //   otherwise think a scan of all of `queue_flows` just as cheap.
+        // - `union all` gives each condition its own index scan, where `or` would need a bitmap scan.
+        // - The left join gives one row, with the snapshot, even when nothing is new.
         let statement = sqlx::query(
             "with now as materialized (
-                 select pg_current_snapshot()::text as snapshot, pg_snapshot_xmax(pg_current_snapshot())::text::int8 as xmax,
+                 select pg_current_snapshot()::text as snapshot,
+                        pg_snapshot_xmax(pg_current_snapshot())::text::int8 as xmax,
                         case when $3 then pg_try_advisory_lock(sendonce.lock_key('sleep'))
                              when $4 then not pg_advisory_unlock(sendonce.lock_key('sleep')) else false end as locked
              )
@@ -90,7 +101,8 @@ impl Feed {
                      (select destination, tenant, bulk, again, txid from sendonce.queue
                       where txid >= $1 and txid < (select xmax from now) order by txid)
                      union all
-                     (select destination, tenant, bulk, again, txid from sendonce.queue where txid = any ($2) order by txid)
+                     (select destination, tenant, bulk, again, txid from sendonce.queue
+                      where txid = any ($2) order by txid)
                  ) q group by 1, 2, 3, 4
              ) fresh on true",
         );
@@ -103,7 +115,7 @@ impl Feed {
         let flows = rows.into_iter().filter_map(|(.., destination, tenant, bulk, again, txid)| {
             Some((FlowId { destination: destination?, tenant: tenant?.into(), bulk: bulk?, again: again? }, txid?))
         });
-        Ok((News { flows: flows.collect(), destinations }, locked))
+        Ok((Changes { flows: flows.collect(), destinations }, locked))
     }
 
     /// Waits for a notification, and says whether one came.
@@ -116,7 +128,8 @@ impl Feed {
 
     /// Reads the pages, leaving out most of the lanes in `skip`.
     ///
-    /// A sample of them gets through, which fills a page after about 131,000 rows, so that no lane is too long to pass in time.
+    /// A sample of those lanes' rows is still returned, chosen by a hash of the id. It fills the page after about
+    /// 131,000 rows, which bounds the statement's time however long a lane is.
     pub async fn pages(&mut self, pages: &[PageRequest], skip: &[i64]) -> Result<Vec<Vec<Entry>>> {
         let statement = sqlx::query(
             "select p.nth, q.*
@@ -125,7 +138,8 @@ impl Feed {
              lateral (select key, id, version, destination, size, txid, lane, recipients from sendonce.queue
                       where destination = p.destination and tenant = p.tenant and bulk = p.bulk and again = p.again
                         and txid is not null and (txid, id) > (p.txid, p.id)
-                        and (lane is null or lane not in (select unnest($8::int8[])) or hashint8(id) % (131072 / p.size) = 0)
+                        and (lane is null or lane not in (select unnest($8::int8[]))
+                             or hashint8(id) % (131072 / p.size) = 0)
                       order by txid, id limit p.size) q",
         )
         .bind(column(pages, |page| page.flow.destination))
@@ -137,7 +151,7 @@ impl Feed {
         .bind(column(pages, |page| page.limit as i64))
         .bind(skip);
         let mut entries = vec![Vec::new(); pages.len()];
-        for Paged(nth, entry) in self.rows(statement).await? {
+        for PageEntry(nth, entry) in self.rows(statement).await? {
             entries[nth as usize - 1].push(entry);
         }
         Ok(entries)
@@ -147,29 +161,36 @@ impl Feed {
     pub async fn heads(&mut self, lanes: &[i64]) -> Result<Vec<Head>> {
         let statement = sqlx::query(
             "select q.* from unnest($1::int8[]) l (lane),
-             lateral (select key, id, version, destination, size, txid, lane, recipients, tenant, bulk, again from sendonce.queue
-                      where lane = l.lane and place is not null order by place limit 1) q
+             lateral (select key, id, version, destination, size, txid, lane, recipients, tenant, bulk, again
+                      from sendonce.queue where lane = l.lane and place is not null order by place limit 1) q
              where q.txid is not null",
         );
         self.rows(statement.bind(lanes)).await
     }
 
     /// Which of `ids` are still in the queue.
-    pub async fn sight(&mut self, ids: &[i64], suspects: &[i64]) -> Result<Vec<Sighting>> {
+    ///
+    /// The only test for a lock is to try to take one, which writes. So only `suspects` are tested, and only those
+    /// whose `xmax` shows that some transaction has locked or changed them.
+    pub async fn row_states(&mut self, ids: &[i64], suspects: &[i64]) -> Result<Vec<RowState>> {
         let statement = sqlx::query(
             "select coalesce(array_agg(id), '{}'), coalesce(array_agg(version), '{}'), coalesce(array_agg(
                  case when claim is not null then 1
                       when xmax = '0' or id not in (select unnest($2::int8[])) then 0
-                      when exists (select from sendonce.queue where id = q.id for key share skip locked) then 0 else 2 end), '{}')
+                      when exists (select from sendonce.queue where id = q.id for key share skip locked) then 0
+                      else 2 end), '{}')
              from sendonce.queue q where id = any ($1)",
         );
-        // As arrays, because most of a window is still there at each look.
+        // As arrays, because most of a window is still there at each check.
         let columns: Vec<(Vec<i64>, Vec<i32>, Vec<i32>)> = self.rows(statement.bind(ids).bind(suspects)).await?;
         let rows = columns.into_iter().flat_map(|(ids, versions, held)| ids.into_iter().zip(versions).zip(held));
-        Ok(rows.map(|((id, version), held)| Sighting { id, version, claimed: held == 1, locked: held == 2 }).collect())
+        Ok(rows.map(|((id, version), held)| RowState { id, version, claimed: held == 1, locked: held == 2 }).collect())
     }
 
-    /// Puts off effects that their recipients' rate holds back. They keep their places in their lanes, and skip the backlog later.
+    /// Defers effects that their recipients' rate holds back. They keep their places in their lanes, and come back in
+    /// the flow of retries, ahead of the backlog.
+    ///
+    /// `update` has no `skip locked`, so a subquery locks the rows that are free, and `ctid` finds them again.
     pub async fn defer(&mut self, deferred: &[(Hint, Duration)]) -> Result<()> {
         let statement = sqlx::query(
             "update sendonce.queue q set version = version + 1, txid = null, again = true,
@@ -194,12 +215,16 @@ impl Feed {
         self.rows(statement.bind(most as i64)).await
     }
 
+    /// The destinations that have changed since the last poll.
     async fn destinations(&mut self) -> Result<Vec<Limits>> {
+        // The first condition follows from the second. It gives the index a lower bound, which `or` alone does not.
         let statement = sqlx::query(
             "select id, kind, revision, concurrency, rate, rate_per_recipient, paused_at is not null as paused,
-                    down_since is not null as down, greatest(extract(epoch from wait_until - now()), 0)::float8 as wait
-             from sendonce.destinations where txid >= (select min(txid) from unnest($2::int8[] || $1::int8) txid)
-                                          and (txid >= $1 or txid = any ($2))",
+                    down_since is not null as down,
+                    greatest(extract(epoch from wait_until - now()), 0)::float8 as wait
+             from sendonce.destinations
+             where txid >= (select min(txid) from unnest($2::int8[] || $1::int8) txid)
+               and (txid >= $1 or txid = any ($2))",
         );
         self.rows(statement.bind(self.seen.xmax).bind(&self.seen.running)).await
     }

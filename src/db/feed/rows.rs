@@ -48,7 +48,7 @@ pub struct PageRequest {
     pub limit: usize,
 }
 
-/// The effect whose turn it is in a lane.
+/// The first effect in a lane.
 pub struct Head {
     pub flow: FlowId,
     pub entry: Entry,
@@ -64,9 +64,9 @@ impl FromRow<'_, PgRow> for Head {
 }
 
 /// An entry, with its page's place among the pages, from 1.
-pub(super) struct Paged(pub i64, pub Entry);
+pub(super) struct PageEntry(pub i64, pub Entry);
 
-impl FromRow<'_, PgRow> for Paged {
+impl FromRow<'_, PgRow> for PageEntry {
     fn from_row(row: &PgRow) -> sqlx::Result<Self> {
         let mut row = Columns::of(row);
         Ok(Self(row.next()?, Entry::read(&mut row)?))
@@ -88,9 +88,9 @@ pub struct Limits {
     pub wait: f64,
 }
 
-/// An effect that is still in the queue.
+/// The state of a row that is still in the queue.
 #[derive(Clone, Copy, Debug)]
-pub struct Sighting {
+pub struct RowState {
     pub id: i64,
     pub version: i32,
     pub claimed: bool,
@@ -106,9 +106,9 @@ pub struct Ending {
     pub lane: Option<i64>,
 }
 
-/// What has committed since the last look.
+/// What has committed since the last poll.
 #[derive(Default)]
-pub struct News {
+pub struct Changes {
     /// Each flow that gained effects, with the earliest transaction that brought one.
     pub flows: Vec<(FlowId, i64)>,
     pub destinations: Vec<Limits>,

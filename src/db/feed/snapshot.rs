@@ -1,8 +1,8 @@
-//! Where the last look for news ended.
+//! Where the last poll for changes ended.
 
 use anyhow::{Context, Result};
 
-/// The transactions that a look could not see: those from `xmax` on, and those `running`.
+/// The transactions that a poll could not see: those from `xmax` on, and those `running`.
 #[derive(Default)]
 pub struct Snapshot {
     pub xmax: i64,

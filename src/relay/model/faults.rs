@@ -1,4 +1,4 @@
-//! What can befall the model.
+//! The faults that the model can suffer.
 
 use std::time::Duration;
 

@@ -11,7 +11,7 @@ use fastrand::Rng;
 
 use super::ENDINGS_EVERY;
 use super::scheduler::Scheduler;
-use crate::db::feed::{Limits, News};
+use crate::db::feed::{Changes, Limits};
 use crate::effect::Hint;
 use queue::{Queue, Row};
 
@@ -93,8 +93,8 @@ impl World {
         last
     }
 
-    /// Takes a row out of the running for a time. It keeps its place in its lane.
-    fn put_off(&mut self, id: i64, wait: Duration) {
+    /// Makes a row wait for a time. It keeps its place in its lane.
+    fn defer(&mut self, id: i64, wait: Duration) {
         let mut row = self.queue.take(id);
         (row.version, row.txid, row.claimed, row.flow.again) = (row.version + 1, None, false, true);
         self.queue.put(row);
@@ -151,7 +151,7 @@ impl World {
     fn record(&mut self, at: usize, id: i64) {
         if self.rng.f64() < self.flakiness {
             let backoff = ms(self.rng.u64(0..1500));
-            self.put_off(id, backoff);
+            self.defer(id, backoff);
         } else {
             // As in `record_sent`, no ending tells the relay.
             self.queue.take(id);
@@ -167,8 +167,8 @@ impl World {
             if self.now >= end {
                 return false;
             }
-            let has_news = !self.queue.news.is_empty() || self.destinations.iter().any(|one| one.changed);
-            let wake_at = self.relay.as_ref().filter(|_| !has_news).map_or(self.now, |relay| {
+            let has_changes = !self.queue.changes.is_empty() || self.destinations.iter().any(|one| one.changed);
+            let wake_at = self.relay.as_ref().filter(|_| !has_changes).map_or(self.now, |relay| {
                 let wake_at = relay.scheduler.wake_at(relay.epoch + self.now);
                 wake_at.map_or(relay.endings_at, |at| relay.endings_at.min(at - relay.epoch))
             });
@@ -195,9 +195,9 @@ impl World {
         self.now = end;
     }
 
-    /// As [`super::Lead::step`].
+    /// As [`super::Leader::step`].
     fn step(&mut self) {
-        let (mut flows, takes_over) = (std::mem::take(&mut self.queue.news), self.relay.is_none());
+        let (mut flows, takes_over) = (std::mem::take(&mut self.queue.changes), self.relay.is_none());
         if takes_over {
             flows = self.queue.backlog();
         }
@@ -205,31 +205,31 @@ impl World {
             let wait = one.wait_until.saturating_sub(self.now).as_secs_f64();
             (std::mem::take(&mut one.changed) || takes_over).then(|| Limits { wait, ..one.limits.clone() })
         });
-        let news = News { flows, destinations: changed.collect() };
+        let changes = Changes { flows, destinations: changed.collect() };
         let new = || Relay { scheduler: Scheduler::default(), epoch: Instant::now(), endings_at: self.now };
         let Relay { mut scheduler, epoch, mut endings_at } = self.relay.take().unwrap_or_else(new);
 
         self.pass(STATEMENT);
-        scheduler.hear(news, epoch + self.now);
+        scheduler.apply_changes(changes, epoch + self.now);
         if self.now >= endings_at {
-            scheduler.stir(self.endings.drain(..));
+            scheduler.mark_lanes_dirty(self.endings.drain(..));
             endings_at = self.now + ENDINGS_EVERY;
         }
-        let look = scheduler.look(epoch + self.now);
-        if !look.ids.is_empty() {
-            let seen = self.queue.sight(&look.ids, &look.suspects);
+        let check = scheduler.plan_check(epoch + self.now);
+        if !check.ids.is_empty() {
+            let states = self.queue.row_states(&check.ids, &check.suspects);
             self.pass(STATEMENT);
             scheduler
-                .looked(&look, &seen, epoch + self.now)
+                .apply_check(&check, &states, epoch + self.now)
                 .into_values()
                 .flat_map(|kind| kind.hints)
                 .for_each(|hint| self.publish(hint));
         }
         let (pages, skip) = scheduler.pages(epoch + self.now);
-        pages.iter().for_each(|page| scheduler.paged(page, self.queue.page(page, &skip)));
+        pages.iter().for_each(|page| scheduler.add_page(page, self.queue.page(page, &skip)));
         self.pass(STATEMENT);
         let heads = self.queue.heads(&scheduler.lanes());
-        scheduler.headed(heads, epoch + self.now);
+        scheduler.add_heads(heads, epoch + self.now);
         self.pass(STATEMENT);
         self.peak = self.peak.max(scheduler.remembered());
 
@@ -237,7 +237,7 @@ impl World {
         release.publish.into_values().flat_map(|kind| kind.hints).for_each(|hint| self.publish(hint));
         for (hint, wait) in release.defer {
             if self.queue.free(hint.id, hint.version).is_some() {
-                self.put_off(hint.id, wait);
+                self.defer(hint.id, wait);
             }
         }
         (self.relay, self.steps) = (Some(Relay { scheduler, epoch, endings_at }), self.steps + 1);

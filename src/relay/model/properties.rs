@@ -44,7 +44,7 @@ impl World {
     fn enqueue_blocked(&mut self, row: Row, length: usize) {
         let head = self.enqueue([row.clone()], AT_ONCE);
         self.pass(AT_ONCE);
-        self.put_off(head, LONG);
+        self.defer(head, LONG);
         self.enqueue(repeat_n(row, length), AT_ONCE);
     }
 
@@ -133,22 +133,22 @@ fn what_was_cancelled_spends_no_tokens() {
 }
 
 #[test]
-fn tenants_get_equal_turns_and_bulk_gets_few() {
+fn tenants_get_equal_shares_and_bulk_gets_a_small_one() {
     for_seeds(20, |world| {
         let (tenants, concurrency) = (world.rng.i64(2..30), world.rng.i32(1..64));
         world.add_destination(concurrency, 20, None, None);
-        world.enqueue(repeat_n(Row::new(0, "news").bulk(true), 500), AT_ONCE);
+        world.enqueue(repeat_n(Row::new(0, "changes").bulk(true), 500), AT_ONCE);
         for tenant in 0..tenants {
             let lanes = world.rng.bool();
             let rows = (0..2000 / tenants).map(|n| Row::new(0, tenant).lane(lanes.then_some(10_000 * tenant + n / 2)));
             world.enqueue(rows, AT_ONCE);
         }
         assert!(world.run_until(LONG, |world| world.sends.len() >= 800));
-        let turns = |tenant: &str| world.sends.iter().filter(|(_, row)| *row.flow.tenant == *tenant).count();
-        let normal: Vec<_> = (0..tenants).map(|tenant| turns(&tenant.to_string())).collect();
+        let sends = |tenant: &str| world.sends.iter().filter(|(_, row)| *row.flow.tenant == *tenant).count();
+        let normal: Vec<_> = (0..tenants).map(|tenant| sends(&tenant.to_string())).collect();
         let spread = normal.iter().max().unwrap() - normal.iter().min().unwrap();
         assert!(spread <= 4 + 80 / tenants as usize, "{normal:?}");
-        assert!((40..70).contains(&turns("news")), "bulk had {} turns in 800", turns("news"));
+        assert!((40..70).contains(&sends("changes")), "bulk had {} sends in 800", sends("changes"));
     });
 }
 
@@ -158,7 +158,7 @@ fn no_backlog_delays_another_tenant_or_fills_memory() {
         let (rate, concurrency) = (world.rng.choice([None, Some(2.0)]).unwrap(), world.rng.i32(1..32));
         world.add_destination(concurrency, 50, rate, Some(1.0));
         let flood = Row::new(0, "flood");
-        world.enqueue(repeat_n(Row::new(0, "news").bulk(true), 2000), AT_ONCE);
+        world.enqueue(repeat_n(Row::new(0, "changes").bulk(true), 2000), AT_ONCE);
         match world.rng.u8(..5) {
             0 => drop(world.enqueue(repeat_n(flood, 20_000), AT_ONCE)),
             1 => drop(world.enqueue((0..20_000).map(|n| flood.clone().lane(n / 4)), AT_ONCE)),
@@ -169,7 +169,7 @@ fn no_backlog_delays_another_tenant_or_fills_memory() {
         for _ in 0..3 {
             let lull = ms(world.rng.u64(..1000));
             world.run(lull);
-            // The flood's turn, and bulk's, may come first.
+            // One effect of the flood, and one that is bulk, may go first.
             let tokens = Duration::from_secs_f64(rate.map_or(0.0, |rate| 3.0 / rate));
             let delay = world.delay_of(Row::new(0, "acme"));
             assert!(delay < SECOND + tokens, "waited {delay:?}");
@@ -179,7 +179,7 @@ fn no_backlog_delays_another_tenant_or_fills_memory() {
 }
 
 #[test]
-fn a_flood_to_one_recipient_leaves_others_their_turns_there() {
+fn a_flood_to_one_recipient_leaves_others_their_share_of_its_rate() {
     for_seeds(10, |world| {
         world.add_destination(16, 20, None, Some(1.0));
         world.enqueue(repeat_n(Row::new(0, "flood").bulk(true).to(&[1]), 200), AT_ONCE);
@@ -192,17 +192,17 @@ fn a_flood_to_one_recipient_leaves_others_their_turns_there() {
 }
 
 #[test]
-fn a_flood_to_one_recipient_is_put_off_slowly_while_much_else_is_sent_and_then_at_once() {
+fn a_flood_to_one_recipient_is_deferred_slowly_while_much_else_is_sent_and_then_at_once() {
     for_seeds(3, |world| {
         world.add_destination(64, 2, None, Some(1.0));
         world.enqueue(repeat_n(Row::new(0, "flood").to(&[1]), 20_000), AT_ONCE);
         world.enqueue(repeat_n(Row::new(0, "acme"), 20_000), AT_ONCE);
-        let put_off = |world: &World| world.queue.rows.values().filter(|row| row.flow.again).count();
+        let deferred = |world: &World| world.queue.rows.values().filter(|row| row.flow.again).count();
         assert!(world.run_until(LONG, |world| world.sends.len() > 20_000));
         let allowed = 1000.0 + 1000.0 * world.now.as_secs_f64();
-        assert!((put_off(world) as f64) < allowed.min(10_000.0), "{} put off by {:?}", put_off(world), world.now);
+        assert!((deferred(world) as f64) < allowed.min(10_000.0), "{} deferred by {:?}", deferred(world), world.now);
         world.run(3 * SECOND);
-        assert!(put_off(world) > 19_900, "{} put off", put_off(world));
+        assert!(deferred(world) > 19_900, "{} deferred", deferred(world));
     });
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use uuid::Uuid;
 
-use crate::db::feed::{Cursor, Entry, FlowId, Head, PageRequest, Sighting};
+use crate::db::feed::{Cursor, Entry, FlowId, Head, PageRequest, RowState};
 use crate::effect::Hint;
 
 #[derive(Clone, Debug)]
@@ -68,14 +68,14 @@ pub struct Queue {
     /// Ids by lane and place.
     lanes: BTreeMap<(i64, i64), i64>,
     /// What became ready since the relay last asked.
-    pub news: Vec<(FlowId, i64)>,
+    pub changes: Vec<(FlowId, i64)>,
 }
 
 impl Queue {
     pub fn put(&mut self, row: Row) {
         if let Some(txid) = row.txid {
             self.flows.entry(row.flow.clone()).or_default().insert((txid, row.id));
-            self.news.push((row.flow.clone(), txid));
+            self.changes.push((row.flow.clone(), txid));
         }
         self.lanes.extend(row.lane.zip(row.place).map(|place| (place, row.id)));
         self.rows.insert(row.id, row);
@@ -97,7 +97,7 @@ impl Queue {
         self.lanes.range((lane, 0)..(lane + 1, 0)).map(|(_, id)| &self.rows[id])
     }
 
-    /// What a relay hears when it takes the lead.
+    /// What a relay reads when it takes the lead.
     pub fn backlog(&self) -> Vec<(FlowId, i64)> {
         self.flows.iter().filter(|(_, ready)| !ready.is_empty()).map(|(flow, _)| (flow.clone(), 0)).collect()
     }
@@ -113,13 +113,13 @@ impl Queue {
         heads.filter_map(|row| Some(Head { flow: row.flow.clone(), entry: row.entry()? })).collect()
     }
 
-    pub fn sight(&self, ids: &[i64], suspects: &[i64]) -> Vec<Sighting> {
-        let sighting = |row: &Row| Sighting {
+    pub fn row_states(&self, ids: &[i64], suspects: &[i64]) -> Vec<RowState> {
+        let row_state = |row: &Row| RowState {
             id: row.id,
             version: row.version,
             claimed: row.claimed,
             locked: row.locked && suspects.contains(&row.id),
         };
-        ids.iter().filter_map(|id| self.rows.get(id)).map(sighting).collect()
+        ids.iter().filter_map(|id| self.rows.get(id)).map(row_state).collect()
     }
 }
