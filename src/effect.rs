@@ -143,16 +143,22 @@ pub type Receipt = serde_json::Value;
 pub enum Outcome {
     /// The provider accepted it.
     Sent(Receipt),
-    /// The provider will never take this message.
+    /// The provider refused it for good, and does not say whose fault that is. The part fails. After a run of these
+    /// with no success between, the fault is taken to be the destination's, and the rest of the backlog waits.
     Refused(String),
+    /// The provider refused it for good, and blames the recipient or this very message. The part always fails.
+    Undeliverable(String),
     /// The provider did not take it now: try again, with backoff.
     Retry(String),
     /// Like `Retry`, but no sooner than `wait`.
     RetryAfter { reason: String, wait: Duration },
     /// The provider asked for a pause, which is no failure.
     Wait { reason: String, wait: Duration, scope: Scope },
-    /// The destination is down or badly set up, whatever the message.
+    /// The destination is down or badly set up, which holds up every tenant. Only for what no message can cause,
+    /// such as a failed connection or login.
     Broken(String),
+    /// The receiver wants nothing more. The destination is paused, and the effect waits until it is resumed.
+    Gone(String),
     /// The request may have left, and no answer says what became of it.
     Unknown(String),
     /// Like `Unknown`, but asking the provider again can settle nothing.
@@ -167,6 +173,7 @@ impl Outcome {
         match self {
             Self::Refused(reason) | Self::Retry(reason) | Self::Broken(reason) | Self::Unknown(reason) => reason,
             Self::InDoubt(reason) | Self::RetryAfter { reason, .. } | Self::Wait { reason, .. } => reason,
+            Self::Undeliverable(reason) | Self::Gone(reason) => reason,
             Self::Sent(_) => "sent".into(),
             Self::Unsent => "nothing was written".into(),
         }

@@ -95,6 +95,14 @@ pub trait Sender: Send + Sync {
 
     /// Tries the address and the credentials without sending anything.
     async fn check(&self) -> Result<(), String>;
+
+    /// Asks whether the provider answers at all, with a request that is no effect.
+    ///
+    /// After a few unknown outcomes in a row, each send waits for a probe, so that an outage puts no more effects in
+    /// doubt. An error counts as [`Outcome::Broken`]. Any answer from the provider itself should pass.
+    async fn probe(&self) -> Result<(), String> {
+        self.check().await
+    }
 }
 
 /// What can be done about an attempt that nobody answered.

@@ -27,7 +27,8 @@ pub async fn keep_time(mut session: Session, deferred: &Notify) {
     }
 }
 
-/// Erases old messages and updates the counts for `status`, for ever. Counting a long queue is slow, so no timer waits behind this.
+/// Erases old messages and updates the counts for `status`, for ever.
+/// Counting a long queue is slow, so no timer waits behind this.
 pub async fn tidy(mut session: Session, keep_for: Duration) {
     let mut reconnect = Reconnect::default();
     loop {

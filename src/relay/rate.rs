@@ -9,7 +9,8 @@ use crate::db::feed::FlowId;
 
 /// Allows `rate` sends a second, and a burst of one second's worth.
 ///
-/// A hint that nobody has claimed yet still takes up room in the bucket, so workers that come back meet no larger burst.
+/// A hint that nobody has claimed yet still takes up room in the bucket, so workers that come back meet no
+/// larger burst.
 #[derive(Debug)]
 pub struct Bucket {
     rate: f64,

@@ -60,7 +60,8 @@ pub struct Attempt {
     pub blind: bool,
 }
 
-/// An outcome without its details, as timelines, logs and metrics name it. `sendonce.read_results` says what each means.
+/// An outcome without its details, as timelines, logs and metrics name it.
+/// `sendonce.read_results` says what each means.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::Display, strum::VariantArray)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -102,10 +103,10 @@ impl PartResult {
                 let receipt = if receipt.is_null() { serde_json::json!({}) } else { receipt };
                 Self { part, outcome: Verdict::Sent, receipt: Some(receipt), ..Self::default() }
             }
-            Outcome::Refused(reason) => failed(Verdict::Refused, reason),
+            Outcome::Refused(reason) | Outcome::Undeliverable(reason) => failed(Verdict::Refused, reason),
             Outcome::Retry(reason) => failed(Verdict::Retry, reason),
             Outcome::RetryAfter { reason, wait } => Self { wait: seconds(wait), ..failed(Verdict::Retry, reason) },
-            Outcome::Broken(reason) => failed(Verdict::Broken, reason),
+            Outcome::Broken(reason) | Outcome::Gone(reason) => failed(Verdict::Broken, reason),
             Outcome::Unknown(reason) => failed(Verdict::Unknown, reason),
             Outcome::InDoubt(reason) => Self { for_good: true, ..failed(Verdict::Unknown, reason) },
             Outcome::Unsent => Self { part, outcome: Verdict::Unsent, ..Self::default() },

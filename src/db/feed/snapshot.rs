@@ -27,7 +27,9 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_snapshot_is_read_as_postgres_writes_it(xmax in 0..i64::MAX, running in prop::collection::vec(0..i64::MAX, 0..9)) {
+        fn a_snapshot_is_read_as_postgres_writes_it(
+            xmax in 0..i64::MAX, running in prop::collection::vec(0..i64::MAX, 0..9)
+        ) {
             let list = running.iter().map(i64::to_string).collect::<Vec<_>>().join(",");
             let snapshot = Snapshot::parse(&format!("3:{xmax}:{list}")).unwrap();
             prop_assert_eq!((snapshot.xmax, snapshot.running), (xmax, running));

@@ -45,7 +45,8 @@ impl World {
 
     /// Some seconds of mixed traffic, in which everything goes wrong.
     ///
-    /// With `stray_hints`, also what leaves a hint with a worker after the relay has stopped counting it against a rate.
+    /// With `stray_hints`, also what leaves a hint with a worker after the relay has stopped counting it against
+    /// a rate.
     pub fn storm(&mut self, stray_hints: bool) {
         self.flakiness = self.rng.f64() / 5.0;
         for _ in 0..60 {
