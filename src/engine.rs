@@ -123,6 +123,7 @@ impl Engine {
 
     async fn worker_through(&self, broker: Broker, stop: impl Future<Output = ()>) -> Result<()> {
         let (database, destinations) = (self.owner_options("worker")?, self.destinations()?);
+        self.config.dry_run_notice().inspect(|notice| tracing::warn!("{notice}"));
         health::WORKER_DATABASE.set(Standing::NoDatabase);
         let mut stop = std::pin::pin!(stop);
         tokio::select! {

@@ -82,6 +82,9 @@ impl Doctor {
         } else {
             found.ok("broker: none is set, so only `sendonce run` can send");
         }
+        if let Some(notice) = engine.config().dry_run_notice() {
+            found.add("dry run", Level::Warn, &notice, "turn `dry_run` off to send");
+        }
         try_destinations(engine, own, &mut found).await;
 
         match self.json {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 
-use super::output::{BAD, clip, count, plain, print_json, table};
+use super::output::{BAD, WARN, clip, count, plain, print_json, table};
 use crate::brief::brief;
 use crate::db::status::{self, Audience, Why};
 use crate::{Engine, State};
@@ -34,12 +34,13 @@ struct Overview {
     #[serde(flatten)]
     status: status::Status,
     problems: Vec<String>,
+    dry_run: Option<String>,
 }
 
 impl Status {
     pub async fn run(self, engine: &Engine) -> Result<ExitCode> {
         let status = status::read(&mut engine.owner("status").await?, Audience::Owner(self.tenant.as_deref())).await?;
-        let report = Overview { problems: status.problems(), status };
+        let report = Overview { problems: status.problems(), status, dry_run: engine.config().dry_run_notice() };
         match self.json {
             true => print_json(&report)?,
             false => print(&report),
@@ -48,7 +49,7 @@ impl Status {
     }
 }
 
-fn print(Overview { status, problems }: &Overview) {
+fn print(Overview { status, problems, dry_run }: &Overview) {
     let counts = State::ALL.map(|state| [state.to_string(), status.counts.of(state).to_string()]);
     println!("{}\n", table(["STATE", "EFFECTS"], counts));
 
@@ -79,6 +80,9 @@ fn print(Overview { status, problems }: &Overview) {
     }
     if let Some(age) = status.oldest_snapshot_at.map(|at| status.age(at)).filter(|age| age.as_secs() >= 60) {
         println!("A database snapshot has been open for {}, which holds back vacuum.", brief(age));
+    }
+    if let Some(notice) = dry_run {
+        println!("{WARN}note:{WARN:#} {}", plain(notice));
     }
     for problem in problems {
         println!("{BAD}problem:{BAD:#} {}", plain(problem));

@@ -33,6 +33,8 @@ pub struct Config {
     pub keys: Keys,
     /// Private ranges at which tenants' own destinations may point.
     pub allow_private: Vec<IpNet>,
+    /// Whether every destination, a tenant's own too, only records what it would have sent.
+    pub dry_run: bool,
     pub shutdown_timeout: Duration,
     /// How long messages are kept after they end.
     pub keep_for: Duration,
@@ -109,14 +111,23 @@ impl Config {
         )
     }
 
+    /// Says where this configuration turns `dry_run` on, if anywhere.
+    pub(crate) fn dry_run_notice(&self) -> Option<String> {
+        let is_dry = |settings: &Settings| matches!(settings.clone().optional("dry_run"), Ok(Some(true)));
+        let names: Vec<_> = self.destinations.iter().filter(|(_, it)| is_dry(it)).map(|(name, _)| &**name).collect();
+        let scope = if self.dry_run { "every destination".into() } else { names.join(", ") };
+        (!scope.is_empty()).then(|| format!("dry_run is on for {scope}: effects end as sent, and reach nobody"))
+    }
+
     fn read(mut root: Settings) -> Result<Self> {
         let mut destinations = root.section("destinations")?;
-        let config = Self {
+        let mut config = Self {
             database_url: root.optional_secret("database_url")?,
             app_database_url: root.optional_secret("app_database_url")?,
             amqp_url: root.optional_secret("amqp_url")?,
             keys: Keys::take(&mut root)?,
             allow_private: root.list("allow_private")?.unwrap_or_default(),
+            dry_run: root.required("dry_run")?,
             shutdown_timeout: root.duration("shutdown_timeout")?,
             keep_for: root.duration("keep_for")?,
             otlp_url: root.optional_secret("otlp_url")?,
@@ -127,6 +138,9 @@ impl Config {
                 .map(|name| destinations.section(&name).map(|settings| (name, settings)))
                 .collect::<Result<_>>()?,
         };
+        if config.dry_run {
+            config.destinations.values_mut().for_each(|settings| settings.set("dry_run", "true"));
+        }
         root.finish().map(|()| config)
     }
 }

@@ -23,6 +23,8 @@ pub struct Policy {
     pub rate_per_recipient: Option<f64>,
     /// Who may use it; `None` is everybody.
     pub tenants: Option<Vec<String>>,
+    /// Whether it only records what it would have sent.
+    pub dry_run: bool,
 }
 
 impl Policy {
@@ -40,6 +42,7 @@ impl Policy {
             rate: settings.optional::<Rate>("rate")?.and_then(|rate| rate.0),
             rate_per_recipient: settings.optional::<Rate>("rate_per_recipient")?.and_then(|rate| rate.0),
             tenants: settings.list("tenants")?,
+            dry_run: settings.optional("dry_run")?.unwrap_or(false),
         };
         if policy.timeout.is_zero() {
             return Err(settings.invalid("timeout", "must be longer than zero"));

@@ -93,6 +93,11 @@ impl Settings {
         self.values.entry(key).or_insert_with(|| value.into());
     }
 
+    /// Gives `key` a value, whatever it had.
+    pub(crate) fn set(&mut self, key: &str, value: &str) {
+        self.values.insert(key.into(), value.into());
+    }
+
     /// The keys not yet taken.
     pub fn keys(&self) -> Vec<String> {
         self.values.keys().cloned().collect()

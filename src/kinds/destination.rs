@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::dry_run::DryRun;
 use super::net::Net;
 use super::{Kind, Recovery, Sender};
 use crate::config::{Config, Policy, Registration, Settings};
@@ -23,6 +24,7 @@ impl Destination {
         }
         let policy = Policy::take(&mut settings)?;
         let sender = (kind.open)(&mut settings, net)?;
+        let sender = if policy.dry_run { Box::new(DryRun(sender)) } else { sender };
         settings.finish()?;
         Ok(Self { name: name.into(), kind, policy, sender })
     }

@@ -3,6 +3,7 @@
 pub mod chat;
 mod destination;
 mod discord;
+mod dry_run;
 pub mod http;
 mod mail;
 mod matrix;

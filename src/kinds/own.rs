@@ -20,11 +20,17 @@ pub struct Own {
     kinds: Vec<Kind>,
     keys: Keys,
     net: Net,
+    dry_run: bool,
 }
 
 impl Own {
     pub fn new(config: &Config, kinds: &[Kind]) -> Self {
-        Self { kinds: kinds.to_vec(), keys: config.keys.clone(), net: Net::for_tenants(&config.allow_private) }
+        Self {
+            kinds: kinds.to_vec(),
+            keys: config.keys.clone(),
+            net: Net::for_tenants(&config.allow_private),
+            dry_run: config.dry_run,
+        }
     }
 
     /// Checks new settings, and gives them sealed too. It looks the host up, and connects to nothing.
@@ -46,7 +52,11 @@ impl Own {
     }
 
     fn read(&self, name: &str, values: Map<String, Value>) -> Result<Destination> {
-        let destination = Destination::open(name, Settings::new("", values), &self.kinds, &self.net)?;
+        let mut settings = Settings::new("", values);
+        if self.dry_run {
+            settings.set("dry_run", "true");
+        }
+        let destination = Destination::open(name, settings, &self.kinds, &self.net)?;
         let policy = &destination.policy;
         for (key, holds, why) in [
             ("tenants", policy.tenants.is_none(), "only a shared destination takes it"),

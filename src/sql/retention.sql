@@ -1,5 +1,9 @@
 -- Erasing messages and turn data, when they are old or on request. Keys stay.
 
+-- A receipt stays for ever, but its `body` is content: a provider's answer, or what a dry run would have sent.
+create or replace function sendonce.without_body(receipt jsonb) returns jsonb language sql immutable
+return case when jsonb_typeof(receipt) = 'object' then receipt - 'body' else receipt end;
+
 -- Erases the messages of ended effects, whose outcomes the caller has locked. Parts are named by address, so they go
 -- too.
 create or replace function sendonce.erase(ids bigint[]) returns int language plpgsql as $$
@@ -7,12 +11,14 @@ declare
     o record;
 begin
     for o in
-        update sendonce.outcomes set erased = true, parts = null where id = any (ids) returning tenant, id, logged
+        update sendonce.outcomes set erased = true, parts = null, receipt = sendonce.without_body(receipt)
+        where id = any (ids) returning tenant, id, logged
     loop
         with entry as (
             update sendonce.ledger set message = null, pieces = null where tenant = o.tenant and id = o.id returning key
         )
-        update sendonce.events set part = null where o.logged and key = (select key from entry) and part is not null;
+        update sendonce.events set part = null, receipt = sendonce.without_body(receipt)
+        where o.logged and key = (select key from entry) and (part is not null or receipt ? 'body');
     end loop;
     return cardinality(ids);
 end $$;

@@ -13,6 +13,7 @@ mod conformance;
 mod console;
 mod console_browser;
 mod doctor;
+mod dry_run;
 mod enqueue;
 mod enqueue_many;
 mod examples;

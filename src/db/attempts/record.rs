@@ -98,7 +98,7 @@ impl PartResult {
             |outcome, reason: String| Self { part, outcome, reason: Some(storable(&reason)), ..Self::default() };
         match outcome {
             Outcome::Sent(mut receipt) => {
-                scrub(&mut receipt);
+                scrub(&mut receipt, false);
                 // A part's receipt is how a repeated record knows that it is one.
                 let receipt = if receipt.is_null() { serde_json::json!({}) } else { receipt };
                 Self { part, outcome: Verdict::Sent, receipt: Some(receipt), ..Self::default() }
@@ -132,13 +132,15 @@ fn storable(text: &str) -> String {
     text.chars().map(|letter| if letter.is_control() { ' ' } else { letter }).take(1000).collect()
 }
 
-fn scrub(receipt: &mut Receipt) {
+/// A receipt's `body` is content, which its kind has bounded. It loses only what Postgres refuses.
+fn scrub(receipt: &mut Receipt, is_body: bool) {
     match receipt {
+        Receipt::String(text) if is_body => text.retain(|letter| letter != '\0'),
         Receipt::String(text) if text.len() > 1000 || text.contains('\0') => *text = storable(text),
-        Receipt::Array(items) => items.iter_mut().for_each(scrub),
+        Receipt::Array(items) => items.iter_mut().for_each(|item| scrub(item, is_body)),
         Receipt::Object(fields) => {
             fields.retain(|name, _| !name.contains('\0'));
-            fields.values_mut().for_each(scrub);
+            fields.iter_mut().for_each(|(name, value)| scrub(value, is_body || name == "body"));
         }
         _ => {}
     }
