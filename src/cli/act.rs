@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use anstream::{eprintln, println};
 use anyhow::{Context, Result, ensure};
+use chrono::{DateTime, Utc};
 use clap::Args;
 use serde::Serialize;
 use sqlx::PgConnection;
@@ -44,7 +45,7 @@ pub struct Verdict {
     /// Send it again. If it did arrive, that is a duplicate
     #[arg(long)]
     resend: bool,
-    /// Leave it unknown, and stop showing it
+    /// Leave it unknown or failed, and stop showing it
     #[arg(long)]
     dismiss: bool,
     /// Mark as sent each one whose key is in this file (- is standard input), which must name only what arrived
@@ -84,12 +85,13 @@ impl Verdict {
         let filter = Filter::from(targets.filters);
         ensure!(filter.state.is_none_or(|state| state == State::InDoubt), "--seen-in settles only what is in_doubt");
         let filter = Filter { state: Some(State::InDoubt), ..filter };
+        let as_of = effects::decision_time(&mut db, None).await?;
         let mut doubts = effects::list(&mut db, Visibility::All, &filter, None, u32::MAX).await?.effects;
         doubts.reverse();
 
         let (proven, unproven) =
             evidence::weigh(&doubts, &log).with_context(|| format!("cannot read {}", log.display()))?;
-        let mut report = act(&mut db, &proven, Action::Sent, targets.by.as_deref()).await?;
+        let mut report = act(&mut db, &proven, Action::Sent, targets.by.as_deref(), as_of).await?;
         let is_clear = unproven.iter().all(|(_, reason)| *reason == evidence::ABSENT);
         report.skipped.extend(unproven.into_iter().map(|(key, reason)| Skipped { key, reason: reason.into() }));
         report.print(Action::Sent, targets.json)?;
@@ -103,13 +105,14 @@ impl Targets {
         let (filter, named) = (Filter::from(self.filters), !self.keys.is_empty());
         ensure!(named || filter != Filter::default(), "give keys, or a filter such as --state {}", action.states()[0]);
         let mut db = engine.owner("act").await?;
+        let as_of = effects::decision_time(&mut db, None).await?;
         let keys = if named { self.keys } else { matching(&mut db, filter, action).await? };
         if !named && !self.yes && !keys.is_empty() {
             let plan = format!("this would {}", words(action).0.replace('#', &count(keys.len(), "effect")));
             ensure!(is_interactive(), "{plan}: add --yes to go ahead");
             confirm(&format!("{plan}. Go ahead?"))?;
         }
-        let report = act(&mut db, &keys, action, self.by.as_deref()).await?;
+        let report = act(&mut db, &keys, action, self.by.as_deref(), as_of).await?;
         report.print(action, self.json)?;
         Ok(if named && !report.skipped.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
@@ -118,17 +121,25 @@ impl Targets {
 /// A filter that names no state means those in which `action` applies.
 async fn matching(db: &mut PgConnection, filter: Filter, action: Action) -> Result<Vec<Uuid>> {
     let mut keys = Vec::new();
-    for state in filter.state.map_or(action.states().to_vec(), |state| vec![state]) {
+    // What has failed is dismissed only by its key or with `--state failed`, since it could still be retried.
+    let usual = if action == Action::Dismiss { &[State::InDoubt] } else { action.states() };
+    for state in filter.state.map_or(usual.to_vec(), |state| vec![state]) {
         keys.extend(effects::keys(db, Visibility::All, &Filter { state: Some(state), ..filter.clone() }).await?);
     }
     Ok(keys)
 }
 
 /// Each batch commits by itself, so that no lock is held for long.
-async fn act(db: &mut PgConnection, keys: &[Uuid], action: Action, by: Option<&str>) -> Result<Summary> {
+async fn act(
+    db: &mut PgConnection,
+    keys: &[Uuid],
+    action: Action,
+    by: Option<&str>,
+    as_of: DateTime<Utc>,
+) -> Result<Summary> {
     let (bar, mut report) = (progress("working", keys.len() as u64), Summary::default());
     for batch in keys.chunks(500) {
-        let answers = effects::act(db, Visibility::All, batch, action, by).await;
+        let answers = effects::act(db, Visibility::All, batch, action, by, Some(as_of)).await;
         for acted in answers.with_context(|| format!("stopped after {}", count(report.done.len(), "effect")))? {
             let Acted { key, state, .. } = acted;
             match acted.obstacle.clone() {
@@ -144,7 +155,7 @@ async fn act(db: &mut PgConnection, keys: &[Uuid], action: Action, by: Option<&s
 /// What an action will do and has done, with `#` for the effects.
 fn words(action: Action) -> (&'static str, &'static str) {
     match action {
-        Action::Cancel => ("cancel #", "Cancelled #"),
+        Action::Cancel | Action::Reject => ("cancel #", "Cancelled #"),
         Action::Approve => ("approve #", "Approved #"),
         Action::Retry => ("retry #", "Retrying #"),
         Action::Sent => ("mark # as sent, for good", "Marked # as sent"),

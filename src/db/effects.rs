@@ -1,7 +1,7 @@
 //! Finding effects and acting on them, for the command, the API and the console alike.
 
 use chrono::{DateTime, Utc};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use sqlx::postgres::PgRow;
@@ -175,6 +175,8 @@ pub async fn attempts(db: &mut PgConnection, visibility: Visibility, key: Uuid) 
 pub enum Action {
     Cancel,
     Approve,
+    /// An approver's `Cancel`, which touches nothing that has been approved.
+    Reject,
     Retry,
     Sent,
     Resend,
@@ -186,15 +188,16 @@ impl Action {
     pub fn states(self) -> &'static [State] {
         match self {
             Self::Cancel => &[State::AwaitingApproval, State::Pending],
-            Self::Approve => &[State::AwaitingApproval],
+            Self::Approve | Self::Reject => &[State::AwaitingApproval],
             Self::Retry => &[State::Failed],
-            Self::Sent | Self::Resend | Self::Dismiss => &[State::InDoubt],
+            Self::Sent | Self::Resend => &[State::InDoubt],
+            Self::Dismiss => &[State::InDoubt, State::Failed],
         }
     }
 }
 
 /// What became of one key.
-#[derive(Clone, Debug, FromRow)]
+#[derive(Clone, Debug, Deserialize, FromRow)]
 pub struct Acted {
     pub key: Uuid,
     pub done: bool,
@@ -205,21 +208,41 @@ pub struct Acted {
 }
 
 /// Does `action` to each key whose state allows it, in one statement and in their order. Keep to about a thousand.
+///
+/// It skips an effect that ended after `as_of`, so that one decision settles one doubt.
 pub async fn act(
     db: &mut PgConnection,
     visibility: Visibility,
     keys: &[Uuid],
     action: Action,
     by: Option<&str>,
+    as_of: Option<DateTime<Utc>>,
 ) -> Result<Vec<Acted>, DbError> {
     let query = match visibility {
         Visibility::All => {
             "select k.key, a.* from unnest($1) with ordinality k (key, n),
-             sendonce.act_for((select l.tenant from sendonce.ledger l where l.key = k.key), k.key, $2, $3) a order by k.n"
+             sendonce.act_for((select l.tenant from sendonce.ledger l where l.key = k.key), k.key, $2, $3, $4) a
+             order by k.n"
         }
         Visibility::Tenant => {
-            "select k.key, a.* from unnest($1) with ordinality k (key, n), sendonce.act(k.key, $2, $3) a order by k.n"
+            "select k.key, a.* from unnest($1) with ordinality k (key, n), sendonce.act(k.key, $2, $3, $4) a
+             order by k.n"
         }
     };
-    sqlx::query_as(query).bind(keys).bind(action).bind(by).persistent(false).fetch_all(db).await.map_err(DbError)
+    sqlx::query_as(query)
+        .bind(keys)
+        .bind(action)
+        .bind(by)
+        .bind(as_of)
+        .persistent(false)
+        .fetch_all(db)
+        .await
+        .map_err(DbError)
+}
+
+/// The `as_of` for a decision that is made now. With `key`, one that is too early for any doubt after a resend of it.
+pub async fn decision_time(db: &mut PgConnection, key: Option<Uuid>) -> Result<DateTime<Utc>, DbError> {
+    let query =
+        "select least(now(), (select min(at) from sendonce.events where key = $1 and event = 'resolve_resend'))";
+    sqlx::query_scalar(query).bind(key).fetch_one(db).await.map_err(DbError)
 }

@@ -2,6 +2,7 @@
 
 pub mod attempts;
 pub mod chores;
+pub mod console;
 pub mod destinations;
 pub mod doctor;
 pub mod effects;

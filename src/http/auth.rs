@@ -38,7 +38,11 @@ impl Gate {
 
     /// Lets a live token in, if this server's role may act for its tenant and the tenant is within its rate.
     pub async fn admit(&self, token: &str) -> Result<Arc<Caller>, Problem> {
-        let answer = self.questions.ask(tokens::hash(token)).await;
+        self.admit_hash(tokens::hash(token)).await
+    }
+
+    pub async fn admit_hash(&self, token: Hash) -> Result<Arc<Caller>, Problem> {
+        let answer = self.questions.ask(token).await;
         match answer.ok_or_else(|| Problem::unavailable(anyhow::anyhow!("tokens are no longer looked up")))?? {
             None => Err(Problem::new(StatusCode::UNAUTHORIZED, "the token is unknown or revoked")),
             Some(caller) if !caller.served => {
@@ -69,7 +73,7 @@ pub fn require(caller: &Caller, scope: Permission) -> Result<(), Problem> {
 pub fn permit(caller: &Caller, action: Action) -> Result<(), Problem> {
     let scope = match action {
         Action::Cancel => Permission::Send,
-        Action::Approve => Permission::Approve,
+        Action::Approve | Action::Reject => Permission::Approve,
         Action::Retry | Action::Sent | Action::Resend | Action::Dismiss => Permission::Resolve,
     };
     require(caller, scope)

@@ -9,11 +9,13 @@ mod health;
 mod metrics;
 mod problem;
 
+use std::future::ready;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use axum::Router;
+use axum::extract::Request;
 use axum::http::StatusCode;
 use sqlx::PgPool;
 use sqlx::postgres::PgConnectOptions;
@@ -39,6 +41,7 @@ pub struct App {
     shared: Vec<Destination>,
     own: Own,
     memory: api::Memory,
+    ending_sessions: console::EndingSessions,
     routes: Routes,
     /// What `/readyz` and `/metrics` last had from the database.
     pong: Cached<()>,
@@ -65,6 +68,7 @@ impl App {
             shared,
             own,
             memory: api::Memory::default(),
+            ending_sessions: console::EndingSessions::default(),
             routes,
             pong: Cached::default(),
             figures: Cached::default(),
@@ -90,9 +94,10 @@ fn router(routes: Routes) -> Router<Arc<App>> {
         Routes::Health => health,
         Routes::All => health.merge(api::router()).merge(console::router()),
     };
+    let refuse = |status, why| move |request: Request| ready(console::refuse(&request, Problem::new(status, why)));
     router
-        .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is nothing at this path"))
-        .method_not_allowed_fallback(async || Problem::new(StatusCode::METHOD_NOT_ALLOWED, "see the Allow header"))
+        .fallback(refuse(StatusCode::NOT_FOUND, "there is nothing at this path"))
+        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED, "see the Allow header"))
 }
 
 /// Serves until `stop`, and then finishes the requests in hand. While the database is down, requests get 503.

@@ -1,25 +1,59 @@
--- What people do to one effect: cancel, approve, retry or resolve it.
+-- What people do to one effect: cancel, approve, reject, retry or resolve it.
 --
 -- `sendonce.allows(action, state)` is written from `Action::states` in src/db/effects.rs.
 
--- Does `action` to one effect if its state allows. The state is null for a key that the tenant does not have.
+-- An effect's state, which is null for a key that the tenant does not have, and why `action` cannot be done to it, if
+-- it cannot. A decision is for the ending that the person saw, so one made `as_of` a time is void for a later ending.
+create or replace function sendonce.obstacle_to(
+    tenant text, key uuid, action text, as_of timestamptz, out state text, out obstacle text
+)
+language plpgsql stable set enable_seqscan = off set jit = off as $$
+#variable_conflict use_variable
+declare
+    l record;
+    q sendonce.queue;
+    o sendonce.outcomes;
+    d sendonce.destinations;
+begin
+    -- `|| ''` keeps the planner from reading the tenant's every row by the primary key.
+    select e.id, e.expires_at, e.destination_id into l from sendonce.ledger e
+    where e.key = key and e.tenant || '' = tenant;
+    select * into q from sendonce.queue where id = l.id;
+    select * into o from sendonce.outcomes where id = l.id;
+    select * into d from sendonce.destinations where id = l.destination_id;
+    state := case when q.id is not null then sendonce.unfinished_state(q.claim, q.due_at) else o.state end;
+    obstacle := case
+        when state is null then 'there is no such effect'
+        when not sendonce.allows(action, state) then 'it is ' || state
+        when sendonce.reached_anyone(q.parts) then 'a part of it was sent, or may have been'
+        -- Many clients keep times to the millisecond.
+        when date_trunc('milliseconds', o.finished_at) > as_of then 'it has ended again since this was decided'
+        when action not in ('retry', 'resend') then null
+        -- Nothing could be sent, and trying would wipe out what is known.
+        when o.erased then 'its message has been erased'
+        when l.expires_at <= now() then 'it has expired'
+        when d.removed then sendonce.was_removed(d)
+    end;
+end $$;
+
+-- Does `action` to one effect, unless there is an obstacle.
 create or replace function sendonce.act_for(
-    tenant text, key uuid, action text, actor text, out done boolean, out state text, out obstacle text
+    tenant text, key uuid, action text, actor text, as_of timestamptz default null,
+    out done boolean, out state text, out obstacle text
 )
 language plpgsql set enable_seqscan = off set jit = off as $$
 #variable_conflict use_variable
 declare
     l record;
     q sendonce.queue;
+    is_locked boolean;
 begin
     if sendonce.allows(action, '') is null then
         raise invalid_parameter_value using message = 'sendonce: an effect is resolved as sent, resend or dismiss';
     elsif octet_length(actor) > 255 then
         raise invalid_parameter_value using message = 'sendonce: "by" takes at most 255 bytes';
     end if;
-    -- `|| ''` keeps the planner from reading the tenant's every row by the primary key.
-    select e.id, e.send_at, e.expires_at, e.destination_id into l from sendonce.ledger e
-    where e.key = key and e.tenant || '' = tenant;
+    select e.id, e.send_at into l from sendonce.ledger e where e.key = key and e.tenant || '' = tenant;
 
     -- Only a row that allows the action is locked, since the app's transaction may stay open.
     select * into q from sendonce.queue r
@@ -27,29 +61,16 @@ begin
       and not sendonce.reached_anyone(r.parts)
     for update;
     if not found then
-        perform from sendonce.outcomes o
-        where o.id = l.id and not o.erased and sendonce.allows(action, o.state) for update;
-        if found then
-            -- Nothing could be sent, and trying would wipe out what is known.
-            select case when l.expires_at <= now() then 'it has expired' when d.removed then sendonce.was_removed(d) end
-            into obstacle from sendonce.destinations d where d.id = l.destination_id and action in ('retry', 'resend');
-            if obstacle is null then
-                q := sendonce.reopen(l.id);
-            end if;
-        end if;
+        perform from sendonce.outcomes o where o.id = l.id and sendonce.allows(action, o.state) for update;
     end if;
-    done := q.id is not null;
+    is_locked := found;
+    select o.state, coalesce(o.obstacle, case when not is_locked then 'it changed just now' end) into state, obstacle
+    from sendonce.obstacle_to(tenant, key, action, as_of) o;
+    done := obstacle is null;
     if not done then
-        state := coalesce(
-            (select o.state from sendonce.outcomes o where o.id = l.id),
-            (select sendonce.unfinished_state(r.claim, r.due_at) from sendonce.queue r where r.id = l.id));
-        obstacle := coalesce(obstacle, case
-            when state is null then 'there is no such effect'
-            when not sendonce.allows(action, state) then 'it is ' || state
-            when action = 'cancel' then 'a part of it was sent, or may have been'
-            else 'its message has been erased'
-        end);
         return;
+    elsif q.id is null then
+        q := sendonce.reopen(l.id);
     end if;
 
     insert into sendonce.events (key, tenant, event, actor)
@@ -73,7 +94,7 @@ begin
             null;
     end case;
     state := case
-        when action = 'cancel' then sendonce.settle(q, 'cancelled')
+        when action in ('cancel', 'reject') then sendonce.settle(q, 'cancelled')
         when action = 'dismiss' then sendonce.settle(q, 'dismissed')
         when action = 'approve' and q.deadline <= now() then sendonce.expire(q)
         else sendonce.settle(q)
@@ -81,10 +102,11 @@ begin
 end $$;
 
 create or replace function sendonce.act(
-    key uuid, action text, by text default null, out done boolean, out state text, out obstacle text
+    key uuid, action text, by text default null, as_of timestamptz default null,
+    out done boolean, out state text, out obstacle text
 )
 language sql security definer set search_path = pg_catalog, pg_temp as $$
-    select * from sendonce.act_for(sendonce.required_tenant(), $1, $2, $3)
+    select * from sendonce.act_for(sendonce.required_tenant(), $1, $2, $3, $4)
 $$;
 
 create or replace function sendonce.cancel(key uuid, by text default null) returns text

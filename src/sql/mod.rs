@@ -33,6 +33,7 @@ const ROUTINES: &[&str] = &[
     include_str!("destinations.sql"),
     include_str!("status.sql"),
     include_str!("find.sql"),
+    include_str!("console.sql"),
     include_str!("restore.sql"),
     include_str!("grants.sql"),
 ];

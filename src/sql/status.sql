@@ -158,6 +158,17 @@ begin
             select destination, sum(scheduled) as scheduled, sum(retrying) as retrying, sum(due) as due,
                    min(due_since) as due_since, min(free_since) as free_since, min(next_at) as next_at
             from waiting group by destination
+        ), set_aside as (
+            select tenant, count(*) as turns from sendonce.runs
+            where state = 'set_aside' and (only_tenant is null or tenant = only_tenant) group by tenant
+        ), by_tenant as (
+            select tenant, coalesce(sum(effects) filter (where state = 'in_doubt'), 0) as in_doubt,
+                   coalesce(sum(effects) filter (where state = 'failed'), 0) as failed,
+                   coalesce(sum(effects) filter (where state = 'awaiting_approval'), 0) as awaiting_approval,
+                   coalesce(sum(effects) filter (where state in ('pending', 'sending')), 0) as waiting,
+                   coalesce(sum(effects) filter (where state = 'sent'), 0) as sent,
+                   coalesce(max(turns), 0) as turns_set_aside
+            from counts full join set_aside using (tenant) group by tenant
         )
         select jsonb_build_object(
             'at', now(),
@@ -178,13 +189,18 @@ begin
                 where c.open or not d.removed
                   and (only_tenant is null or d.id in (select id from sendonce.destinations_of(only_tenant)))),
             'tenants', (
-                select jsonb_agg(t) from (
-                    select tenant, coalesce(sum(effects) filter (where state = 'in_doubt'), 0) as in_doubt,
-                           coalesce(sum(effects) filter (where state = 'failed'), 0) as failed,
-                           coalesce(sum(effects) filter (where state = 'awaiting_approval'), 0) as awaiting_approval,
-                           coalesce(sum(effects) filter (where state in ('pending', 'sending')), 0) as waiting,
-                           coalesce(sum(effects) filter (where state = 'sent'), 0) as sent
-                    from counts group by tenant order by 2 desc, 3 desc, 4 desc, 5 desc, 6 desc, 1 limit 100) t),
+                select jsonb_agg(t order by in_doubt desc, failed desc, awaiting_approval desc, waiting desc, sent desc,
+                                 tenant)
+                from (
+                    (select * from by_tenant where in_doubt > 0 order by in_doubt desc, tenant limit 100)
+                    union (select * from by_tenant where failed > 0 order by failed desc, tenant limit 100)
+                    union (select * from by_tenant where awaiting_approval > 0
+                           order by awaiting_approval desc, tenant limit 100)
+                    union (select * from by_tenant where waiting > 0 order by waiting desc, tenant limit 100)
+                    union (select * from by_tenant where turns_set_aside > 0
+                           order by turns_set_aside desc, tenant limit 100)
+                    union (select * from by_tenant order by sent desc, tenant limit 100)) t),
+            'turns_set_aside', (select sum(turns) from set_aside),
             'throughput', (
                 select jsonb_agg(jsonb_build_object('minute', minute, 'sent', m.sent, 'unsent', m.unsent)
                     order by minute)
@@ -207,8 +223,9 @@ end $$;
 
 -- `status_of` for restricted roles. A `tenant` gets the current one's, an `operator` needs a token's hash,
 -- and the `public` gets counts for all that name nobody. A shared destination's error may quote any tenant's address.
-create or replace function sendonce.status(audience text default 'tenant', token bytea default null) returns jsonb
-language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+create or replace function sendonce.status(
+    audience text default 'tenant', token bytea default null, opened text default null
+) returns jsonb language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 declare
     status jsonb;
 begin
@@ -217,7 +234,7 @@ begin
     elsif audience = 'public' and sendonce.serves(null) then
         status := sendonce.status_of(null) - 'tenants';
     elsif audience = 'operator' and sendonce.is_operator(token) then
-        return sendonce.status_of(null);
+        return sendonce.status_of(opened);
     else
         raise insufficient_privilege using message = 'sendonce: this role or token may not see all tenants';
     end if;

@@ -43,6 +43,18 @@ impl Visitor {
     async fn post(&self, path: &str, fields: &[(&str, &str)]) -> Response {
         self.form(path, &[&[("csrf", self.csrf.as_str())], fields].concat()).send().await.unwrap()
     }
+
+    /// Sends a list's form, and gives the path of the page that asks for confirmation.
+    async fn propose(&self, query: &str, fields: &[(&str, &str)]) -> String {
+        let now = chrono::Utc::now().to_rfc3339();
+        let reply = self.post(&format!("/decisions{query}"), &[fields, &[("as_of", &now)]].concat()).await;
+        header(&reply, "location").into()
+    }
+
+    /// Confirms a decision, and gives the page with its result.
+    async fn confirm(&self, decision: &str) -> String {
+        self.page(header(&self.post(decision, &[]).await, "location")).await
+    }
 }
 
 async fn text(reply: Response) -> String {
@@ -101,8 +113,27 @@ async fn only_a_live_token_that_may_read_gets_in() {
     assert_eq!(login(&token, "").header("origin", "http://a.test").send().await.unwrap().status(), 403);
 
     let visitor = Visitor::new(&rig, &server, "--tenant acme").await;
-    rig.run(&format!("token revoke {}", visitor.cookie.split_once('=').unwrap().1)).await.ok();
+    server.with_token(visitor.cookie.split_once('=').unwrap().1).get("/v1/effects").await.refused(401, "unknown");
+    rig.run("token revoke 3").await.ok();
     assert_eq!(header(&visitor.get("/").await, "location"), "/login");
+}
+
+#[tokio::test]
+async fn signing_out_ends_a_copied_cookie_even_while_postgres_is_down() {
+    let rig = Rig::new("").await;
+    let postgres = Proxy::to(&rig.url("app")).await;
+    let server = Served::start(rig.command("serve").env("SENDONCE_APP_DATABASE_URL", &postgres.url)).await;
+    for is_down in [false, true] {
+        let visitor = Visitor::new(&rig, &server, "--tenant acme").await;
+        assert_eq!(visitor.form("/logout", &[("csrf", "another")]).send().await.unwrap().status(), 403);
+        if is_down {
+            postgres.cut();
+        }
+        assert!(header(&visitor.post("/logout", &[]).await, "set-cookie").contains("Max-Age=0"));
+        postgres.mend();
+        assert_eq!(header(&visitor.get("/").await, "location"), "/login");
+        rig.until_sql("select count(*) from sendonce.sessions", "0").await;
+    }
 }
 
 #[tokio::test]
@@ -117,12 +148,17 @@ async fn a_tenant_sees_itself_and_an_operator_opens_one_at_a_time() {
         assert!(page.contains(r#"<span class="badge awaiting_approval">1</span>"#), "{page}");
         assert!(path == "/" || page.contains(&ours));
     }
-    for part in ["", "/html", "/message"] {
+    for part in ["", "/html", "/message", "/files/1"] {
         assert_eq!(acme.get(&format!("/effects/{theirs}{part}?tenant=globex")).await.status(), 404);
     }
-    assert_eq!(header(&acme.get(&format!("/find?q={theirs}")).await, "location"), format!("/effects?turn={theirs}"));
-    let page = text(acme.post("/act?tenant=globex", &[("action", "cancel"), ("key", &theirs)]).await).await;
-    assert!(page.contains("there is no such effect"), "{page}");
+    for text in [&theirs, "their-turn", "globex"] {
+        assert!(acme.page(&format!("/find?q={text}")).await.contains("Nothing found"));
+    }
+    let decision = acme.propose("?tenant=globex", &[("action", "cancel"), ("key", &theirs)]).await;
+    assert!(acme.page(&decision).await.contains("there is no such effect"));
+    assert!(acme.confirm(&decision).await.contains("0 effects cancelled"));
+    let globex = Visitor::new(&rig, &server, "--tenant globex").await;
+    assert_eq!(globex.get(&decision).await.status(), 404);
     assert_eq!(rig.effect(&theirs).await["state"], "awaiting_approval");
 
     let operator = Visitor::new(&rig, &server, "--operator --scope read").await;
@@ -148,16 +184,25 @@ async fn an_action_takes_its_scope_and_a_form_from_this_session() {
     let approver = Visitor::new(&rig, &server, "--tenant acme --scope read,approve --name ana").await;
 
     assert!(!values(&sender.page(&format!("/effects/{key}")).await, "action").contains(&"approve".into()));
-    assert_eq!(sender.post("/act", &approve).await.status(), 403);
+    assert_eq!(sender.post("/decisions", &approve).await.status(), 403);
+    let decision = approver.propose("", &approve).await;
+    assert_eq!(sender.post(&decision, &[]).await.status(), 403);
     for (csrf, site) in [("", "same-origin"), (&sender.csrf, "same-origin"), (&approver.csrf, "same-site")] {
-        let forged = approver.form("/act", &[approve[0], approve[1], ("csrf", csrf)]).header("sec-fetch-site", site);
+        let forged = approver.form(&decision, &[("csrf", csrf)]).header("sec-fetch-site", site);
         assert_eq!(forged.send().await.unwrap().status(), 403);
     }
-    assert!(text(approver.post("/confirm", &approve).await).await.contains("Approve 1 effect?"));
+    assert!(approver.page(&decision).await.contains("Approve 1 effect?"));
     assert_eq!(rig.effect(&key).await["state"], "awaiting_approval");
 
-    assert!(text(approver.post("/act", &approve).await).await.contains("1 effect approved"));
-    assert!(text(approver.post("/act", &approve).await).await.contains("Skipped: it is pending"));
+    // Once it is approved, an approver can no longer call it off.
+    let rejection = approver.propose("", &[("action", "reject"), ("key", &key)]).await;
+    assert!(approver.confirm(&decision).await.contains("1 effect approved"));
+    assert!(approver.confirm(&rejection).await.contains("Skipped: it is pending"));
+
+    let tries = format!(
+        "insert into sendonce.events (key, tenant, event) select '{key}', 'acme', 'retry' from generate_series(1, 1500)"
+    );
+    rig.sql(&tries).await;
     let page = approver.page(&format!("/effects/{key}")).await;
     assert!(page.contains("<b>Approved</b>") && page.contains("by token 2 (ana)"), "{page}");
 }
@@ -173,13 +218,66 @@ async fn a_bulk_action_covers_all_pages_and_only_what_was_confirmed() {
     assert!(values(&(first + &second), "key").iter().rev().eq(&keys));
     assert_eq!(values(&visitor.page("/inbox/awaiting_approval?turn=turn-7").await, "key"), [keys[7].as_str()]);
 
-    let page = text(visitor.post("/confirm", &[("action", "cancel"), ("all", "on")]).await).await;
-    assert!(page.contains("Cancel 60 effects?"));
-    assert_eq!(values(&page, "key"), keys);
+    let decision = visitor.propose("?state=awaiting_approval", &[("action", "cancel"), ("all", "on")]).await;
+    assert!(visitor.page(&decision).await.contains("Cancel 60 effects?"));
     let late = rig.enqueue(held("acme", "late")).await;
-    let fields: Vec<_> = keys.iter().map(|key| ("key", key.as_str())).chain([("action", "cancel")]).collect();
-    assert!(text(visitor.post("/act", &fields).await).await.contains("60 effects cancelled"));
+    assert!(visitor.confirm(&decision).await.contains("60 effects cancelled"));
     assert_eq!(values(&visitor.page("/inbox/awaiting_approval").await, "key"), [late]);
+}
+
+#[tokio::test]
+async fn failures_that_cannot_be_retried_do_not_use_up_a_round_and_can_be_dismissed() {
+    let (_hook, rig, server) = start("serve").await;
+    let many = effect("crm", json!({})).with_sql("turn", "'turn-' || n");
+    rig.sql(&format!("select count(*) from generate_series(1, 2010) n, {many}")).await;
+    rig.sql("select count(sendonce.settle(sendonce.abandon(q, 'refused'))) from sendonce.queue q").await;
+    rig.sql("select sendonce.erase(array(select id from sendonce.outcomes order by id limit 1005))").await;
+    let visitor = Visitor::new(&rig, &server, &format!("--tenant acme {EVERYTHING}")).await;
+    let all = async |action| visitor.propose("?state=failed", &[("action", action), ("all", "on")]).await;
+
+    let decision = all("retry").await;
+    let page = visitor.page(&decision).await;
+    for words in ["Retry 1,000 effects?", "1,005 effects left out", "has been erased", "5 more stay"] {
+        assert!(page.contains(words), "{words} in {page}");
+    }
+    // A double click, while the first holds its locks.
+    let (first, second) = tokio::join!(visitor.confirm(&decision), visitor.confirm(&decision));
+    assert!([first, second].iter().all(|page| page.contains("1,000 effects queued")));
+    assert!(visitor.confirm(&all("dismiss").await).await.contains("1,000 effects dismissed"));
+    let states = "select state, count(*) from sendonce.all_effects group by 1 order by 1";
+    assert_eq!(rig.sql(states).await, "dismissed|1000\nfailed|10\npending|1000");
+}
+
+#[tokio::test]
+async fn the_api_resends_once_for_each_doubt() {
+    let (hook, rig, server) = start("run").await;
+    hook.answer(|_| Reply::hang_up());
+    let key = rig.enqueue(effect("crm", json!({}))).await;
+    let api = server.client(&rig, "--tenant acme --scope resolve").await;
+    let resend = async |as_of: &Value| {
+        let answer = api.post(&format!("/v1/effects/{key}/resolve"), json!({"as": "resend", "as_of": as_of})).await;
+        rig.until_state(&key, "in_doubt").await;
+        answer
+    };
+    let first = rig.until_state(&key, "in_doubt").await["finished_at"].clone();
+    resend(&Value::Null).await.ok();
+    resend(&Value::Null).await.refused(409, "needs `as_of`");
+    resend(&first).await.refused(409, "has ended again");
+    let second = rig.effect(&key).await["finished_at"].clone();
+    resend(&second).await.ok();
+    resend(&second).await.refused(409, "has ended again");
+    assert_eq!(hook.count(&key), 3);
+}
+
+#[tokio::test]
+async fn the_choice_of_tenant_is_among_all_that_have_such_effects() {
+    let (_hook, rig, server) = start("serve").await;
+    let many = effect("crm", json!({})).with_sql("tenant", "'failing-' || n");
+    rig.sql(&format!("select count(*) from generate_series(1, 120) n, {many}")).await;
+    rig.sql("select count(sendonce.settle(sendonce.abandon(q, 'refused'))) from sendonce.queue q").await;
+    rig.enqueue(held("quiet", "one")).await;
+    let page = Visitor::new(&rig, &server, "--operator").await.page("/inbox/awaiting_approval").await;
+    assert!(page.contains(">quiet<") && !page.contains("failing-"), "{page}");
 }
 
 #[tokio::test]
@@ -196,7 +294,7 @@ async fn a_tenants_text_stays_text_and_a_huge_message_makes_a_small_page() {
     for path in ["/", "/effects", "/inbox/awaiting_approval", &format!("/effects/{key}")] {
         pages.push(visitor.page(&format!("{path}{tenant}")).await);
     }
-    pages.push(text(visitor.post(&format!("/confirm{tenant}"), &[("action", "approve"), ("key", &key)]).await).await);
+    pages.push(visitor.page(&visitor.propose(tenant, &[("action", "approve"), ("key", &key)]).await).await);
     for page in pages {
         assert!(page.contains("img src=x") && !page.contains("<img src=x"), "{page}");
     }
@@ -208,11 +306,12 @@ async fn a_tenants_text_stays_text_and_a_huge_message_makes_a_small_page() {
         "jsonb_build_object('to', 'a@example.com', 'text', repeat('<', 12000000), 'html', repeat('y', 12000000))";
     let key = rig.enqueue(effect("crm", json!({})).with_sql("message", huge)).await;
     let size = async |part: &str| visitor.page(&format!("/effects/{key}{part}?tenant=acme")).await.len();
-    assert!(size("").await < 300_000 && size("/html").await < 600_000 && size("/message").await > 24_000_000);
+    assert!(size("").await < 300_000 && size("/html").await > 12_000_000 && size("/message").await > 24_000_000);
 
     for bad in [
         "/effects?tenant=acme&key=7",
         "/effects?tenant=acme&state=lost",
+        "/effects?tenant=acme&since=yesterday",
         "/effects?tenant=acme&turn=%00",
         "/?tenant=%00",
     ] {

@@ -1,4 +1,4 @@
-//! The console in Chromium. This sets the scene, and tests/browser/console.js does the clicking.
+//! The console in Chromium. This sets the scene, and the scripts in tests/browser do the clicking.
 
 use std::io::ErrorKind;
 use std::net::TcpListener;
@@ -6,13 +6,30 @@ use std::net::TcpListener;
 use crate::rig::*;
 
 #[tokio::test]
-async fn the_person_on_call_settles_what_is_in_doubt() {
-    let (crm, billing) = (Receiver::start().await, Receiver::start().await);
+async fn support_an_approver_and_an_operator_do_their_jobs() {
+    let (crm, billing, silent) = (Receiver::start().await, Receiver::start().await, Receiver::start().await);
     crm.answer(|request| Reply::status(request.json()["status"].as_u64().unwrap_or(200) as u16));
     billing.answer(|_| Reply::status(401));
-    let rig = Rig::new(&(crm.destination("crm", "0s") + &billing.destination("billing", "0s"))).await;
+    silent.answer(|_| Reply::hang_up());
+    let mailpit = Mailpit::start().await;
+    let destinations = [
+        crm.destination("crm", "0s"),
+        billing.destination("billing", "0s"),
+        silent.destination("silent", "0s"),
+        mailpit.destination("mail"),
+        format!("[destinations.bot]\nkind = 'telegram'\ntoken = '1:a'\nurl = '{}'\n", silent.url),
+    ];
+    let rig = Rig::new(&destinations.concat()).await;
     let server = Served::start(rig.command("run")).await;
-    let token = server.client(&rig, "--operator --scope read,send,approve,resolve --name ana").await.token;
+    let mut tokens = serde_json::Map::new();
+    for (name, rights) in [
+        ("operator", "--operator --scope read,send,approve,resolve,manage"),
+        ("approver", "--tenant initech --scope read,approve"),
+        ("support", "--tenant initech --scope read,resolve"),
+        ("app", "--tenant initech --scope read,send"),
+    ] {
+        tokens.insert(name.into(), server.client(&rig, &format!("{rights} --name {name}")).await.token.into());
+    }
 
     // Whatever the mail gets the browser to do, it would do to this port.
     let elsewhere = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -24,7 +41,7 @@ async fn the_person_on_call_settles_what_is_in_doubt() {
         <a href="{at}">Track it</a><iframe src="{at}"></iframe><script>document.write("a script" + " ran"); alert(1)</script>"#
     );
     let mail = json!({"to": "ana@example.com", "subject": "<script>alert('subject')</script>", "html": html});
-    let mail = rig.enqueue(effect("crm", mail).with("needs_approval", true)).await;
+    let mail = rig.enqueue(effect("mail", mail).with("needs_approval", true)).await;
     rig.enqueue(effect("crm", json!({})).with("needs_approval", true)).await;
     let mut doubts = Vec::new();
     for (status, state) in [(502, "in_doubt"), (422, "failed"), (502, "in_doubt"), (422, "failed"), (502, "in_doubt")] {
@@ -35,12 +52,28 @@ async fn the_person_on_call_settles_what_is_in_doubt() {
         doubts.extend((state == "in_doubt").then_some(key));
     }
     rig.enqueue(effect("billing", json!({})).with("tenant", "globex")).await;
+    let payout = effect("crm", json!({})).with("message", r#"{"to": "acct_1", "amount": 12345678901234567890123.10}"#);
+    rig.enqueue(payout.with("tenant", "initech").with("turn", "payout").with("needs_approval", true)).await;
+    for turn in ["answer-7", "answer-8"] {
+        let begin =
+            format!("sendonce.begin_turn('{turn}', '{{\"question\": \"Where is my parcel?\"}}', tenant => 'initech')");
+        rig.sql(&format!("select {begin}; select sendonce.set_aside('initech', '{turn}', 'its lease ran out')")).await;
+    }
 
     let script = Command::new("node").args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/browser/console.js")]);
-    script.env("CONSOLE_URL", &server.url).env("TOKEN", token).env("MAIL_KEY", mail).output().await.ok();
+    script
+        .env("CONSOLE_URL", &server.url)
+        .env("TOKENS", Value::from(tokens).to_string())
+        .env("MAIL_KEY", mail)
+        .output()
+        .await
+        .ok();
 
     for key in doubts {
         assert_eq!((rig.effect(&key).await["state"].as_str(), crm.count(&key)), (Some("sent"), 1));
     }
+    // Each effect there went once, and one a second time for the one decision that was carried out.
+    let (resent, others): (Vec<_>, Vec<_>) = silent.requests().into_iter().partition(|it| it.json()["resend"] == true);
+    assert_eq!((resent.len(), others.len()), (2, 1));
     assert_eq!(elsewhere.accept().map(drop).map_err(|error| error.kind()), Err(ErrorKind::WouldBlock));
 }

@@ -20,8 +20,8 @@ pub enum Audience<'a> {
     Owner(Option<&'a str>),
     /// About the transaction's tenant, without shared destinations' errors or processes' names.
     Tenant,
-    /// About all, for the hash of an operator's token.
-    Operator(&'a [u8]),
+    /// About one tenant or all, for the hash of an operator's token.
+    Operator(&'a [u8], Option<&'a str>),
     /// About all, naming no tenant and no error. Each tenant's own destination is called `(own)`.
     Public,
 }
@@ -33,6 +33,11 @@ pub struct Counts(BTreeMap<State, i64>);
 impl Counts {
     pub fn of(&self, state: State) -> i64 {
         self.0.get(&state).copied().unwrap_or(0)
+    }
+
+    /// Those that are pending or being sent.
+    pub fn waiting(&self) -> i64 {
+        self.of(State::Pending) + self.of(State::Sending)
     }
 }
 
@@ -46,8 +51,9 @@ pub struct Status {
     /// Every state is there.
     pub counts: Counts,
     pub destinations: Vec<Destination>,
-    /// The hundred that most need attention.
+    /// Those that most need attention first. For each count, the hundred with the highest are among them.
     pub tenants: Vec<Tenant>,
+    pub turns_set_aside: i64,
     /// The last sixty minutes, oldest first. The last is still under way.
     pub throughput: Vec<Minute>,
     /// The live ones.
@@ -100,6 +106,7 @@ pub struct Tenant {
     pub awaiting_approval: i64,
     pub waiting: i64,
     pub sent: i64,
+    pub turns_set_aside: i64,
 }
 
 /// Effects that ended in one minute.
@@ -121,14 +128,15 @@ pub struct Process {
 
 /// Commit afterwards: where no relay runs, the first to ask counts a long queue for the others.
 pub async fn read(db: &mut PgConnection, audience: Audience<'_>) -> Result<Status, DbError> {
-    let restricted = |audience: &'static str, token: Option<Vec<u8>>| {
-        sqlx::query_scalar("select jsonb_strip_nulls(sendonce.status($1, $2))").bind(audience).bind(token)
+    let restricted = |audience: &'static str, token: Option<&[u8]>, tenant: Option<&str>| {
+        let query = sqlx::query_scalar("select jsonb_strip_nulls(sendonce.status($1, $2, $3))");
+        query.bind(audience).bind(token.map(Vec::from)).bind(tenant.map(String::from))
     };
     let query = match audience {
         Audience::Owner(tenant) => sqlx::query_scalar("select jsonb_strip_nulls(sendonce.status_of($1))").bind(tenant),
-        Audience::Tenant => restricted("tenant", None),
-        Audience::Operator(hash) => restricted("operator", Some(hash.to_vec())),
-        Audience::Public => restricted("public", None),
+        Audience::Tenant => restricted("tenant", None, None),
+        Audience::Operator(hash, tenant) => restricted("operator", Some(hash), tenant),
+        Audience::Public => restricted("public", None, None),
     };
     let Json::<Status>(mut status) = query.persistent(false).fetch_one(db).await.map_err(DbError)?;
 

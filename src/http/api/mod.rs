@@ -47,6 +47,7 @@ pub fn router() -> Router<Arc<App>> {
         .routes(routes!(effects::list_attempts))
         .routes(routes!(actions::cancel))
         .routes(routes!(actions::approve))
+        .routes(routes!(actions::reject))
         .routes(routes!(actions::retry))
         .routes(routes!(actions::resolve))
         .routes(routes!(turns::list_turns))

@@ -1,26 +1,25 @@
 //! One effect: its message, its parts and its timeline.
 
+use std::collections::HashMap;
+
 use askama::Template;
 use axum::extract::Path;
-use axum::http::header::{CONTENT_DISPOSITION, CONTENT_SECURITY_POLICY, CONTENT_TYPE};
-use axum::response::{Html, IntoResponse, Response};
-use sqlx::PgConnection;
+use axum::response::{IntoResponse, Redirect, Response};
 use uuid::Uuid;
 
 use super::frame::Frame;
 use super::message::{self, Preview};
 use super::offers::{Offer, offers};
-use super::response::{Refusal, missing, render};
+use super::response::{Refusal, aside, destination_path, link, missing, render};
 use super::session::Visit;
 use super::words;
 use crate::db::effects::{self, Attempt, Effect, Row, Visibility};
+use crate::db::{console, tokens};
 use crate::effect::{Part, State};
-use crate::http::Problem;
 
-/// `sandbox` holds even if the frame is opened by itself.
-const MAIL_POLICY: &str =
-    "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'none'; frame-ancestors 'self'";
-const MOST_EVENTS: usize = 200;
+const MOST_TRIES: usize = 200;
+/// Each picture that the page shows has the server read the whole message again.
+const MOST_PICTURES: usize = 4;
 
 #[derive(Template)]
 #[template(path = "effect.html", config = "src/http/console/askama.toml")]
@@ -29,6 +28,8 @@ struct EffectPage {
     row: Row,
     /// `None` once erased.
     message: Option<Preview>,
+    /// The text of each piece that is in doubt or has failed, by its place among the parts.
+    pieces: HashMap<usize, String>,
     timeline: Vec<Attempt>,
     has_earlier: bool,
     offers: Vec<Offer>,
@@ -39,8 +40,16 @@ impl EffectPage {
         self.row.parts.as_ref().map(|parts| parts.as_slice()).filter(|parts| parts.len() > 1).unwrap_or_default()
     }
 
+    fn here(&self) -> String {
+        self.frame.link(format!("/effects/{}", self.row.key))
+    }
+
     fn below(&self, name: &str) -> String {
         format!("/effects/{}/{name}", self.row.key)
+    }
+
+    fn file(&self, number: usize) -> String {
+        self.frame.link(self.below(&format!("files/{number}")))
     }
 
     fn meaning(&self) -> Option<&'static str> {
@@ -67,6 +76,7 @@ fn tell(attempt: &Attempt) -> (String, &'static str) {
         ("differs", _) => ("A replay differed", ""),
         ("retry", true) => ("Retried", "busy"),
         ("approve", _) => ("Approved", "busy"),
+        ("reject", _) => ("Rejected", ""),
         ("cancel", _) => ("Cancelled", ""),
         ("resolve_sent", _) => ("Marked as sent", "good"),
         ("resolve_resend", _) => ("Queued to be sent again", "busy"),
@@ -77,35 +87,24 @@ fn tell(attempt: &Attempt) -> (String, &'static str) {
 }
 
 pub async fn show(visit: Visit, Path(key): Path<Uuid>) -> Result<Response, Refusal> {
-    let mut db = visit.begin().await?;
-    let Effect { row, message } = get(&mut db, key).await?;
-    let mut timeline = effects::attempts(&mut db, Visibility::Tenant, key).await?;
-    drop(db);
-    let has_earlier = timeline.drain(..timeline.len().saturating_sub(MOST_EVENTS)).count() > 0;
-    let message = aside(move || message.map(|json| Preview::new(json.get()))).await?;
-    let offers = offers(&visit, row.state);
+    // A link that a tenant copied does not say whose effect it is.
+    if visit.tenant.is_none()
+        && let Some(tenant) = tokens::tenant_of(&visit.app.pool, &visit.caller, key).await?
+    {
+        return Ok(Redirect::to(&link(&format!("/effects/{key}"), &[("tenant", &tenant)])).into_response());
+    }
+    let unknown = || missing("there is no effect with this key");
+    visit.tenant.as_ref().ok_or_else(unknown)?;
+
     let frame = Frame::new(visit, "effects").await?;
-    Ok(render(&EffectPage { frame, row, message, timeline, has_earlier, offers }))
-}
-
-pub async fn html(visit: Visit, Path(key): Path<Uuid>) -> Result<Response, Refusal> {
-    let message = get(&mut *visit.begin().await?, key).await?.message;
-    let html = aside(move || message::html(message?.get())).await?.ok_or_else(|| missing("the message has no HTML"))?;
-    Ok(([(CONTENT_SECURITY_POLICY, MAIL_POLICY)], Html(html)).into_response())
-}
-
-pub async fn download(visit: Visit, Path(key): Path<Uuid>) -> Result<Response, Refusal> {
-    let message = get(&mut *visit.begin().await?, key).await?.message;
-    let json: Box<str> = message.ok_or_else(|| missing("the message has been erased"))?.0.into();
-    let file = format!("attachment; filename={key}.json");
-    Ok(([(CONTENT_TYPE, "application/json"), (CONTENT_DISPOSITION, &file)], json).into_response())
-}
-
-async fn get(db: &mut PgConnection, key: Uuid) -> Result<Effect, Refusal> {
-    effects::get(db, Visibility::Tenant, key).await?.ok_or_else(|| missing("there is no effect with this key"))
-}
-
-/// Reading 25 MiB must not hold up a worker in the same process.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Problem> {
-    tokio::task::spawn_blocking(work).await.map_err(Problem::unavailable)
+    let mut db = frame.visit.begin().await?;
+    let Effect { row, message } = effects::get(&mut db, Visibility::Tenant, key).await?.ok_or_else(unknown)?;
+    let (timeline, has_earlier) = console::effects::timeline(&mut db, key, MOST_TRIES).await?;
+    let family = console::effects::family(&mut db, key).await?;
+    let pieces = console::effects::troubled_pieces(&mut db, key).await?;
+    drop(db);
+    let pieces = pieces.into_iter().map(|(place, payload)| (place, message::text_of_piece(&payload))).collect();
+    let message = aside(move || message.map(|json| Preview::new(json.get(), family))).await?;
+    let offers = offers(&frame.visit, row.state);
+    Ok(render(&EffectPage { frame, row, message, pieces, timeline, has_earlier, offers }))
 }

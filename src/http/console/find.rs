@@ -1,13 +1,20 @@
-//! The one search box.
+//! The one search box: it takes a key, a turn or a tenant, or any line with one of those UUIDs in it.
 
+use askama::Template;
 use axum::extract::Query;
 use axum::response::{IntoResponse, Redirect, Response};
 use serde::Deserialize;
 use uuid::Uuid;
 
-use super::response::{Refusal, link};
+use super::frame::Frame;
+use super::response::{Refusal, link, render};
 use super::session::Visit;
-use crate::db::{effects, tokens};
+use super::words;
+use crate::db::console::find::{self, Match, Sort};
+use crate::db::request;
+
+/// A line of a log has a few. More is a whole file, pasted by mistake.
+const MOST_UUIDS: usize = 50;
 
 #[derive(Deserialize)]
 pub struct Find {
@@ -15,20 +22,37 @@ pub struct Find {
     q: String,
 }
 
-/// The one box: a key, even inside a `Message-ID` or a line of a log; else a turn, or a tenant if none is open.
+#[derive(Template)]
+#[template(path = "found.html", config = "src/http/console/askama.toml")]
+struct FoundPage<'a> {
+    frame: Frame,
+    text: &'a str,
+    matches: Vec<Match>,
+}
+
+/// Goes straight to the only match, or else lists them.
 pub async fn find(visit: Visit, Query(Find { q }): Query<Find>) -> Result<Response, Refusal> {
-    let q = q.trim();
-    let key = q.as_bytes().windows(36).find_map(|bytes| Uuid::try_parse_ascii(bytes).ok());
-    let found = match key {
-        Some(key) if visit.is_operator() => (tokens::tenant_of(&visit.app.pool, &visit.caller, key).await?)
-            .map(|tenant| link(&format!("/effects/{key}"), &[("tenant", &tenant)])),
-        Some(key) => effects::row(&mut *visit.begin().await?, key).await?.map(|_| format!("/effects/{key}")),
-        None => None,
-    };
-    // Turns and tenants are often named by UUIDs too.
-    let by_name = || match visit.tenant {
-        Some(_) => visit.link("/effects", &[("turn", q)]),
-        None => link("/effects", &[("tenant", q)]),
-    };
-    Ok(Redirect::to(&found.unwrap_or_else(by_name)).into_response())
+    let text = q.trim();
+    let uuids = text.as_bytes().windows(36).filter_map(|bytes| Uuid::try_parse_ascii(bytes).ok());
+    let uuids: Vec<_> = uuids.take(MOST_UUIDS).collect();
+    let mut db = request::begin(&visit.app.pool, visit.tenant.as_deref()).await?;
+    let mut matches = find::matches(&mut db, &visit.caller, text, &uuids).await?;
+    drop(db);
+    // Turns and tenants are often named by UUIDs too, and a line that has a key means that effect.
+    if matches.iter().any(|it| it.sort == Sort::Key) {
+        matches.retain(|it| it.sort == Sort::Key);
+    }
+    if let [only] = &matches[..] {
+        return Ok(Redirect::to(&address(&visit, only)).into_response());
+    }
+    Ok(render(&FoundPage { frame: Frame::new(visit, "effects").await?, text, matches }))
+}
+
+fn address(visit: &Visit, Match { sort, tenant, name }: &Match) -> String {
+    let tenant = ("tenant", if visit.is_operator() { tenant.as_str() } else { "" });
+    match sort {
+        Sort::Key => link(&format!("/effects/{name}"), &[tenant]),
+        Sort::Tenant => link("/", &[tenant]),
+        Sort::Turn => link("/effects", &[tenant, ("turn", name)]),
+    }
 }

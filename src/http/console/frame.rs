@@ -1,8 +1,9 @@
 //! The frame around each page: who is signed in, and the inboxes with their counts.
 
+use super::response::destination_path;
 use super::session::Visit;
 use crate::db::request;
-use crate::db::status::{self, Audience, Status};
+use crate::db::status::{self, Audience, Destination, Status};
 use crate::effect::State;
 use crate::http::Problem;
 
@@ -19,7 +20,7 @@ pub const INBOXES: [(State, &str); 3] = [
 
 pub struct Frame {
     pub visit: Visit,
-    /// `overview`, `effects` or an inbox's state.
+    /// The entry of the menu that is marked: `overview`, `effects` and the like, or an inbox's state.
     pub section: String,
     pub status: Status,
 }
@@ -42,9 +43,28 @@ impl Frame {
     pub fn path(&self) -> String {
         match self.section.as_str() {
             "overview" => "/".into(),
-            "effects" => "/effects".into(),
+            "effects" | "turns" | "destinations" | "suppressions" => format!("/{}", self.section),
             state => format!("/inbox/{state}"),
         }
+    }
+
+    /// What a decision that begins on this page was based on. The status is read before anything else.
+    pub fn as_of(&self) -> String {
+        self.status.at.to_rfc3339()
+    }
+
+    /// With no tenant open, a tenant's own destination is named with its tenant.
+    pub fn name_of(&self, destination: &Destination) -> String {
+        if self.visit.tenant.is_some() { destination.name.clone() } else { destination.label() }
+    }
+
+    pub fn link_to(&self, destination: &Destination) -> String {
+        let owner = destination.tenant.as_deref().filter(|_| self.visit.tenant.is_none());
+        self.link_with(&destination_path(&destination.name), "tenant", owner.unwrap_or_default())
+    }
+
+    pub fn findable(&self) -> &'static str {
+        if self.visit.tenant.is_some() { "An address, a key or a turn" } else { "An address, key, turn or tenant" }
     }
 
     pub fn link(&self, path: impl AsRef<str>) -> String {
@@ -57,10 +77,9 @@ impl Frame {
 }
 
 async fn read_status(visit: &Visit) -> Result<Status, Problem> {
-    let (mut db, audience) = match visit.tenant {
-        Some(_) => (visit.begin().await?, Audience::Tenant),
-        None => (request::begin(&visit.app.pool, None).await?, Audience::Operator(&visit.caller.hash)),
-    };
+    let tenant = visit.tenant.as_deref();
+    let audience = if visit.is_operator() { Audience::Operator(&visit.caller.hash, tenant) } else { Audience::Tenant };
+    let mut db = request::begin(&visit.app.pool, tenant).await?;
     let status = status::read(&mut db, audience).await?;
     db.commit().await?;
     Ok(status)

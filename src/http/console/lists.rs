@@ -1,5 +1,7 @@
 //! The search and the three inboxes.
 
+use std::cmp::Reverse;
+
 use askama::Template;
 use axum::extract::{Path, Query};
 use axum::response::Response;
@@ -7,10 +9,11 @@ use axum::response::Response;
 use super::frame::{Frame, INBOXES};
 use super::offers::{Offer, offers};
 use super::response::{Refusal, missing, render};
-use super::search::{PAGE, Search};
+use super::rows::{self, Line};
+use super::search::{PAGE, Search, WAITING};
 use super::session::Visit;
 use super::{tenants, words};
-use crate::db::effects::{self, Row, Visibility};
+use crate::db::effects::{self, Visibility};
 use crate::effect::State;
 
 #[derive(Template)]
@@ -20,18 +23,22 @@ struct ListPage {
     search: Search,
     /// What the inbox is for. `None` in the search.
     purpose: Option<&'static str>,
-    rows: Vec<Row>,
+    lines: Vec<Line>,
     has_more: bool,
     offers: Vec<Offer>,
 }
 
 impl ListPage {
-    fn page_after(&self, row: Option<&Row>) -> String {
-        let Search { state, destination, turn, .. } = &self.search;
-        let after = row.map(|row| row.key.to_string()).unwrap_or_default();
-        let state = if self.purpose.is_some() { "" } else { state };
-        let query = [("state", state), ("destination", destination), ("turn", turn), ("after", &after)];
+    fn page_after(&self, line: Option<&Line>) -> String {
+        let after = line.map(|line| line.row.key.to_string()).unwrap_or_default();
+        let mut query = self.search.query();
+        query.retain(|(name, _)| *name != "state" || self.purpose.is_none());
+        query.push(("after", &after));
         self.frame.visit.link(self.frame.path(), &query)
+    }
+
+    fn propose(&self) -> String {
+        self.frame.visit.link("/decisions", &self.search.query())
     }
 }
 
@@ -54,15 +61,24 @@ async fn list(
     purpose: Option<&'static str>,
     offers: Vec<Offer>,
 ) -> Result<Response, Refusal> {
-    let filter = search.filter()?;
+    let filters = search.filters()?;
     if frame.visit.tenant.is_none() {
-        return Ok(tenants::choose(frame, search, filter.state));
+        return Ok(tenants::choose(frame, &search.state, &search.query()));
     }
     let mut db = frame.visit.begin().await?;
     let before = match search.after {
         Some(key) => effects::row(&mut db, key).await?.map(|row| row.id),
         None => None,
     };
-    let page = effects::list(&mut db, Visibility::Tenant, &filter, before, PAGE).await?;
-    Ok(render(&ListPage { frame, search, purpose, has_more: page.next.is_some(), rows: page.effects, offers }))
+    let mut found = Vec::new();
+    for filter in &filters {
+        found.extend(effects::list(&mut db, Visibility::Tenant, filter, before, PAGE + 1).await?.effects);
+    }
+    found.sort_by_key(|row| Reverse(row.id));
+    // One that changed its state between two of those statements is there twice.
+    found.dedup_by_key(|row| row.id);
+    let has_more = found.len() > PAGE as usize;
+    found.truncate(PAGE as usize);
+    let lines = rows::describe(&mut db, found).await?;
+    Ok(render(&ListPage { frame, search, purpose, has_more, lines, offers }))
 }

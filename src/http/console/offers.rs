@@ -18,7 +18,7 @@ pub struct Offer {
     pub is_risky: bool,
 }
 
-pub const OFFERS: [Offer; 6] = [
+pub const OFFERS: [Offer; 7] = [
     Offer {
         action: Action::Sent,
         name: "sent",
@@ -39,21 +39,21 @@ pub const OFFERS: [Offer; 6] = [
         is_risky: true,
     },
     Offer {
-        action: Action::Dismiss,
-        name: "dismiss",
-        button: "Dismiss",
-        order: "Dismiss {}",
-        done: "{} dismissed",
-        consequence: "Nothing more is sent, and the outcome stays unknown. This cannot be undone.",
-        is_risky: false,
-    },
-    Offer {
         action: Action::Retry,
         name: "retry",
         button: "Retry",
         order: "Retry {}",
         done: "{} queued to be tried again",
         consequence: "The parts that nobody got are tried again, from the back of their lanes. Nobody gets anything twice.",
+        is_risky: false,
+    },
+    Offer {
+        action: Action::Dismiss,
+        name: "dismiss",
+        button: "Dismiss",
+        order: "Dismiss {}",
+        done: "{} dismissed",
+        consequence: "Each leaves its inbox as it is, failed or unknown, and nothing more of it is sent. This cannot be undone.",
         is_risky: false,
     },
     Offer {
@@ -66,6 +66,15 @@ pub const OFFERS: [Offer; 6] = [
         is_risky: false,
     },
     Offer {
+        action: Action::Reject,
+        name: "reject",
+        button: "Reject",
+        order: "Reject {}",
+        done: "{} rejected",
+        consequence: "Each is cancelled and never sent, even if the app enqueues it again. This cannot be undone.",
+        is_risky: true,
+    },
+    Offer {
         action: Action::Cancel,
         name: "cancel",
         button: "Cancel sending",
@@ -76,11 +85,22 @@ pub const OFFERS: [Offer; 6] = [
     },
 ];
 
+impl Offer {
+    pub fn of(action: Action) -> Self {
+        OFFERS.into_iter().find(|offer| offer.action == action).expect("every action is offered")
+    }
+}
+
 /// What this visitor may do to an effect in `state`.
 pub fn offers(visit: &Visit, state: State) -> Vec<Offer> {
     let is_open =
         |offer: &Offer| offer.action.states().contains(&state) && auth::permit(&visit.caller, offer.action).is_ok();
-    OFFERS.into_iter().filter(is_open).collect()
+    let mut open: Vec<_> = OFFERS.into_iter().filter(is_open).collect();
+    // Where both apply they do the same.
+    if open.iter().any(|offer| offer.action == Action::Reject) {
+        open.retain(|offer| offer.action != Action::Cancel);
+    }
+    open
 }
 
 pub fn fill(pattern: &str, count: usize) -> String {

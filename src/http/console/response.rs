@@ -3,6 +3,7 @@
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::{Html, IntoResponse, Response};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::words;
 use crate::http::Problem;
@@ -13,6 +14,17 @@ pub fn link(path: &str, query: &[(&str, &str)]) -> String {
     let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
     let joint = if path.contains('?') { '&' } else { '?' };
     if query.is_empty() { path.into() } else { format!("{path}{joint}{query}") }
+}
+
+/// The address, if it is one of the console's own.
+pub fn local(address: &str) -> Option<&str> {
+    // Browsers take `//host` and `/\host` for other sites, and skip white space on the way.
+    let is_plain = address.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
+    (address.starts_with('/') && !address.starts_with("//") && is_plain).then_some(address)
+}
+
+pub fn destination_path(name: &str) -> String {
+    format!("/destinations/{}", utf8_percent_encode(name, NON_ALPHANUMERIC))
 }
 
 pub fn render(page: &impl Template) -> Response {
@@ -45,4 +57,9 @@ impl IntoResponse for Refusal {
 
 pub fn missing(what: &str) -> Refusal {
     Refusal(Problem::new(StatusCode::NOT_FOUND, what))
+}
+
+/// Reading 25 MiB must not hold up a worker in the same process.
+pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Problem> {
+    tokio::task::spawn_blocking(work).await.map_err(Problem::unavailable)
 }

@@ -1,28 +1,34 @@
-//! Signing in, and who is behind each request.
+//! Who is behind each request.
 //!
-//! The cookie holds the token itself, so there is no session to store, and revoking the token ends it everywhere.
+//! The cookie holds a random secret, whose hash the database ties to a token. Signing out ends the session, and
+//! revoking the token ends all of its sessions.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use askama::Template;
 use axum::Form;
-use axum::extract::{FromRequestParts, Query, State};
-use axum::http::header::{COOKIE, HOST, ORIGIN, SET_COOKIE};
+use axum::extract::{FromRequest, FromRequestParts, Query, Request};
+use axum::http::header::{COOKIE, HOST, ORIGIN};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Redirect, Response};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use sqlx::PgTransaction;
 
-use super::response::{Refusal, link, render};
-use super::words;
+use super::response::{Refusal, link};
+use crate::db::console::sessions;
 use crate::db::request;
-use crate::db::tokens::{self, Caller, Permission};
+use crate::db::tokens::{self, Caller, Hash, Permission};
 use crate::http::{App, Problem, auth};
+use crate::reconnect::Reconnect;
 
-const NAME: &str = "sendonce_token";
-const SECONDS: u32 = 12 * 3600;
+pub const COOKIE_NAME: &str = "sendonce_session";
+const MOST_ENDING: usize = 1000;
+/// How long signing out waits for the database.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// A request from somebody who may read.
 pub struct Visit {
@@ -30,7 +36,7 @@ pub struct Visit {
     pub caller: Arc<Caller>,
     /// The token's tenant, or the one that an operator has opened.
     pub tenant: Option<String>,
-    /// What each form must send back. Only a holder of the token can work it out.
+    /// What each form must send back. Only a holder of the cookie can work it out.
     pub csrf: String,
 }
 
@@ -46,8 +52,12 @@ impl FromRequestParts<Arc<App>> for Visit {
         let next = request.uri.path_and_query().filter(|_| request.method.is_safe()).map_or("", |path| path.as_str());
         let sign_in =
             || Redirect::to(&link("/login", &[("next", if next == "/" { "" } else { next })])).into_response();
-        let token = cookie(&request.headers).or(auth::bearer(&request.headers)).ok_or_else(sign_in)?;
-        let caller = admit(app, token).await.map_err(|problem| match problem.status {
+        let (secret, caller) = match (cookie(&request.headers), auth::bearer(&request.headers)) {
+            (Some(secret), _) => (secret, resume(app, tokens::hash(secret)).await),
+            (None, Some(token)) => (token, admit(app, tokens::hash(token)).await),
+            (None, None) => return Err(sign_in()),
+        };
+        let caller = caller.map_err(|problem| match problem.status {
             401 => sign_in(),
             _ => Refusal(problem).into_response(),
         })?;
@@ -55,7 +65,7 @@ impl FromRequestParts<Arc<App>> for Visit {
         Ok(Self {
             app: app.clone(),
             tenant: caller.tenant.clone().or(opened.filter(|tenant| !tenant.is_empty())),
-            csrf: BASE64_URL_SAFE_NO_PAD.encode(tokens::hash(&format!("csrf {token}"))),
+            csrf: csrf_of(secret),
             caller,
         })
     }
@@ -79,24 +89,88 @@ impl Visit {
     }
 
     pub fn check_form(&self, csrf: &str) -> Result<(), Problem> {
-        // Comparing digests tells nothing by its timing.
-        match tokens::hash(csrf) == tokens::hash(&self.csrf) {
-            true => Ok(()),
-            false => Err(Problem::new(StatusCode::FORBIDDEN, "the form is not from this session; load its page again")),
-        }
+        check_csrf(csrf, &self.csrf)
+    }
+
+    pub fn may(&self, scope: Permission) -> bool {
+        self.caller.scopes.contains(&scope)
     }
 }
 
-async fn admit(app: &App, token: &str) -> Result<Arc<Caller>, Problem> {
-    let caller = app.gate.admit(token).await?;
+/// A form that a page of this session sent.
+pub struct Signed<T>(pub Visit, pub T);
+
+#[derive(Deserialize)]
+struct WithCsrf<T> {
+    #[serde(default)]
+    csrf: String,
+    #[serde(flatten)]
+    fields: T,
+}
+
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for Signed<T> {
+    type Rejection = Response;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Response> {
+        let (mut parts, body) = request.into_parts();
+        let visit = Visit::from_request_parts(&mut parts, app).await?;
+        let form = Form::<WithCsrf<T>>::from_request(Request::from_parts(parts, body), app).await;
+        let Form(WithCsrf { csrf, fields }) = form.map_err(IntoResponse::into_response)?;
+        visit.check_form(&csrf).map_err(|problem| Refusal(problem).into_response())?;
+        Ok(Self(visit, fields))
+    }
+}
+
+pub fn csrf_of(secret: &str) -> String {
+    BASE64_URL_SAFE_NO_PAD.encode(tokens::hash(&format!("csrf {secret}")))
+}
+
+pub fn check_csrf(sent: &str, expected: &str) -> Result<(), Problem> {
+    // Comparing digests tells nothing by its timing.
+    match tokens::hash(sent) == tokens::hash(expected) {
+        true => Ok(()),
+        false => Err(Problem::new(StatusCode::FORBIDDEN, "the form is not from this session; load its page again")),
+    }
+}
+
+pub async fn admit(app: &App, token: Hash) -> Result<Arc<Caller>, Problem> {
+    let caller = app.gate.admit_hash(token).await?;
     auth::require(&caller, Permission::Read).map(|()| caller)
 }
 
-fn cookie(headers: &HeaderMap) -> Option<&str> {
+async fn resume(app: &App, session: Hash) -> Result<Arc<Caller>, Problem> {
+    let is_ending = app.ending_sessions.0.lock().unwrap().contains(&session);
+    let token = if is_ending { None } else { sessions::token_of(&app.pool, &session).await? };
+    admit(app, token.ok_or_else(|| Problem::new(StatusCode::UNAUTHORIZED, "the session has ended"))?).await
+}
+
+/// Sessions whose end the database has yet to hear of. This process refuses them already.
+#[derive(Default)]
+pub struct EndingSessions(Mutex<HashSet<Hash>>);
+
+/// Ends a session. If the database is down, that goes on in the background until it is back.
+pub async fn end(app: Arc<App>, session: Hash) {
+    {
+        let mut ending = app.ending_sessions.0.lock().unwrap();
+        if ending.len() >= MOST_ENDING || !ending.insert(session) {
+            return;
+        }
+    }
+    let ended = tokio::spawn(async move {
+        let mut reconnect = Reconnect::default();
+        while let Err(error) = sessions::close(&app.pool, &session).await {
+            reconnect.after(&anyhow::Error::from(error).context("cannot end a session of the console")).await;
+        }
+        app.ending_sessions.0.lock().unwrap().remove(&session);
+    });
+    tokio::time::timeout(PATIENCE, ended).await.ok();
+}
+
+pub fn cookie(headers: &HeaderMap) -> Option<&str> {
     let pairs = headers.get_all(COOKIE).iter().flat_map(|header| header.as_bytes().split(|byte| *byte == b';'));
     pairs
         .filter_map(|pair| str::from_utf8(pair).ok())
-        .find_map(|pair| pair.trim().strip_prefix(NAME)?.strip_prefix('='))
+        .find_map(|pair| pair.trim().strip_prefix(COOKIE_NAME)?.strip_prefix('='))
 }
 
 /// Whether a browser says that another site made this request. This guards signing in too, which has no session yet.
@@ -107,54 +181,4 @@ pub fn is_cross_site(headers: &HeaderMap) -> bool {
         (None, Some(origin)) => origin.split_once("://").is_none_or(|(_, host)| Some(host) != header(HOST.as_str())),
         (None, None) => false,
     }
-}
-
-#[derive(Template)]
-#[template(path = "login.html", config = "src/http/console/askama.toml")]
-struct LoginPage<'a> {
-    next: &'a str,
-    error: Option<&'a str>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Login {
-    token: String,
-    next: String,
-}
-
-pub async fn login_page(Query(login): Query<Login>) -> Response {
-    render(&LoginPage { next: &login.next, error: None })
-}
-
-pub async fn login(State(app): State<Arc<App>>, headers: HeaderMap, Form(login): Form<Login>) -> Response {
-    let (token, next) = (login.token.trim(), login.next.as_str());
-    if let Err(problem) = admit(&app, token).await {
-        let page = render(&LoginPage { next, error: Some(&problem.detail) });
-        return (StatusCode::from_u16(problem.status).unwrap_or_default(), page).into_response();
-    }
-    // Browsers take `//host` and `/\host` for other sites, and skip white space on the way.
-    let is_ours = next.starts_with('/')
-        && !next.starts_with("//")
-        && next.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'\\');
-    set_cookie(&headers, token, SECONDS, if is_ours { next } else { "/" })
-}
-
-#[derive(Deserialize)]
-pub struct Logout {
-    #[serde(default)]
-    csrf: String,
-}
-
-pub async fn logout(visit: Visit, headers: HeaderMap, Form(form): Form<Logout>) -> Result<Response, Refusal> {
-    visit.check_form(&form.csrf)?;
-    Ok(set_cookie(&headers, "", 0, "/login"))
-}
-
-fn set_cookie(headers: &HeaderMap, token: &str, seconds: u32, next: &str) -> Response {
-    // TLS ends at a proxy, but the browser says which scheme it used.
-    let is_https = headers.get(ORIGIN).is_some_and(|origin| origin.as_bytes().starts_with(b"https://"));
-    let secure = if is_https { "; Secure" } else { "" };
-    let cookie = format!("{NAME}={token}; Path=/; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}");
-    ([(SET_COOKIE, cookie)], Redirect::to(next)).into_response()
 }

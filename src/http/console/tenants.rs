@@ -1,41 +1,42 @@
 //! An operator's choice of tenant.
 
+use std::cmp::Reverse;
+
 use askama::Template;
 use axum::response::Response;
 
 use super::frame::Frame;
 use super::response::{link, render};
-use super::search::Search;
+use super::search::WAITING;
 use super::words;
 use crate::db::status::Tenant;
-use crate::effect::State;
+
+const MOST: usize = 100;
 
 #[derive(Template)]
 #[template(path = "tenants.html", config = "src/http/console/askama.toml")]
-struct TenantsPage {
+struct TenantsPage<'a> {
     frame: Frame,
-    search: Search,
+    /// The search that was asked for, which the chosen tenant's list keeps.
+    query: &'a [(&'a str, &'a str)],
     tenants: Vec<Tenant>,
 }
 
-impl TenantsPage {
-    /// The list that was asked for, but for its tenant.
-    fn list(&self) -> String {
-        let state = if self.frame.section == "effects" { self.search.state.as_str() } else { "" };
-        link(&self.frame.path(), &[("state", state)])
-    }
-}
-
-/// Stands in for a list until an operator has opened a tenant.
-pub fn choose(frame: Frame, search: Search, state: Option<State>) -> Response {
-    let has_some = |tenant: &&Tenant| match state {
-        Some(State::InDoubt) => tenant.in_doubt > 0,
-        Some(State::Failed) => tenant.failed > 0,
-        Some(State::AwaitingApproval) => tenant.awaiting_approval > 0,
-        _ => true,
+/// Stands in for a list until an operator has opened a tenant. Those with the most in `state` come first.
+pub fn choose(frame: Frame, state: &str, query: &[(&str, &str)]) -> Response {
+    let count = |tenant: &Tenant| match state {
+        "in_doubt" => tenant.in_doubt,
+        "failed" => tenant.failed,
+        "awaiting_approval" => tenant.awaiting_approval,
+        WAITING | "pending" | "sending" => tenant.waiting,
+        "sent" => tenant.sent,
+        "set_aside" => tenant.turns_set_aside,
+        _ => 1,
     };
-    let tenants = frame.status.tenants.iter().filter(has_some).cloned().collect();
-    render(&TenantsPage { frame, search, tenants })
+    let mut tenants: Vec<_> = frame.status.tenants.iter().filter(|tenant| count(tenant) > 0).cloned().collect();
+    tenants.sort_by_key(|tenant| Reverse(count(tenant)));
+    tenants.truncate(MOST);
+    render(&TenantsPage { frame, query, tenants })
 }
 
 pub fn open(path: impl AsRef<str>, tenant: &Tenant) -> String {

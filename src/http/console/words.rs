@@ -1,10 +1,10 @@
 //! Numbers, times and names as people read them.
 
 use std::borrow::Borrow;
-use std::fmt::Display;
+use std::fmt::{self, Display, Write};
 use std::time::Duration;
 
-use askama::filters::Safe;
+use askama::filters::{Escaper, Html, Safe};
 use chrono::{DateTime, SecondsFormat, Utc};
 
 use crate::brief::brief;
@@ -38,6 +38,11 @@ pub fn when(at: &DateTime<Utc>) -> Safe<String> {
     Safe(format!(r#"<time datetime="{stamp}" title="{}">{words}</time>"#, exactly(at)))
 }
 
+/// `2026-12-31 23:59`, in UTC.
+pub fn minute(at: &DateTime<Utc>) -> String {
+    at.format("%Y-%m-%d %H:%M").to_string()
+}
+
 pub fn exactly(at: &DateTime<Utc>) -> String {
     at.format("%Y-%m-%d %H:%M:%S%.3f UTC").to_string()
 }
@@ -58,6 +63,28 @@ pub fn cut(text: &str, most: usize) -> String {
     match text.len() <= most {
         true => text.into(),
         false => format!("{}… ({} in all)", &text[..text.floor_char_boundary(most)], size(text.len())),
+    }
+}
+
+/// Whether this changes the order in which what follows is shown, so that `\u{202e}fdp.exe` reads as `exe.pdf`.
+pub fn reorders_text(letter: char) -> bool {
+    matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// How the templates escape all text: as HTML, with each character that reorders text spelled out.
+/// A form's value must come back unchanged, so it takes the filter `e("xml")` instead.
+#[derive(Clone, Copy)]
+pub struct Literal;
+
+impl Escaper for Literal {
+    fn write_escaped_str<W: Write>(&self, mut page: W, text: &str) -> fmt::Result {
+        for run in text.split_inclusive(reorders_text) {
+            Html.write_escaped_str(&mut page, run.trim_end_matches(reorders_text))?;
+            if let Some(letter) = run.chars().next_back().filter(|letter| reorders_text(*letter)) {
+                write!(page, "[U+{:04X}]", u32::from(letter))?;
+            }
+        }
+        Ok(())
     }
 }
 
