@@ -65,6 +65,12 @@ pub struct Effect {
     /// The W3C trace context of the work that asked for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub traceparent: Option<String>,
+    /// A slot of the same turn that must be sent first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<String>,
+    /// A slot of the same turn. This effect goes only if that one reaches nobody.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub instead_of: Option<String>,
 }
 
 /// Which of a tenant's effects yield to which.
@@ -110,6 +116,8 @@ impl Effect {
             keep_for: None,
             report_to: None,
             traceparent: None,
+            after: None,
+            instead_of: None,
         }
     }
 
@@ -121,6 +129,16 @@ impl Effect {
     /// Starts it only after the lane's earlier effects have ended.
     pub fn lane(self, lane: impl Into<String>) -> Self {
         Self { lane: Some(lane.into()), ..self }
+    }
+
+    /// Sends it once this slot of its turn is sent, and fails it if that ends otherwise.
+    pub fn after(self, slot: impl Into<String>) -> Self {
+        Self { after: Some(slot.into()), ..self }
+    }
+
+    /// Sends it only if this slot of its turn fails or expires and nobody got anything, and cancels it otherwise.
+    pub fn instead_of(self, slot: impl Into<String>) -> Self {
+        Self { instead_of: Some(slot.into()), ..self }
     }
 
     /// Makes it yield to normal effects.

@@ -51,7 +51,8 @@ async fn enqueue_with(db: impl PgExecutor<'_>, effect: &Effect, clause: &str) ->
     ensure_bindable(effect)?;
     let statement = sqlx::query_as(AssertSqlSafe(format!(
         "select key, outcome, state
-         from sendonce.enqueue($1, $2, $3, $4::jsonb, $5, $6, $7, $8, $9, $10, make_interval(secs => $11), $12, $13){clause}",
+         from sendonce.enqueue($1, $2, $3, $4::jsonb, $5, $6, $7, $8, $9, $10, make_interval(secs => $11),
+             $12, $13, $14, $15){clause}",
     )))
     .bind(&effect.turn)
     .bind(&effect.slot)
@@ -65,7 +66,9 @@ async fn enqueue_with(db: impl PgExecutor<'_>, effect: &Effect, clause: &str) ->
     .bind(effect.needs_approval)
     .bind(effect.keep_for.map(|time| time.as_secs_f64()))
     .bind(&effect.report_to)
-    .bind(&effect.traceparent);
+    .bind(&effect.traceparent)
+    .bind(&effect.after)
+    .bind(&effect.instead_of);
     Ok(statement.fetch_one(db).await?)
 }
 
@@ -94,7 +97,7 @@ pub(crate) async fn enqueue_all_with(
 }
 
 /// Postgres would refuse these before the statement starts, without saying which field or effect it was.
-fn ensure_bindable(effect: &Effect) -> Result<()> {
+pub(super) fn ensure_bindable(effect: &Effect) -> Result<()> {
     let texts = [
         ("tenant", effect.tenant.as_ref()),
         ("turn", Some(&effect.turn)),
@@ -103,6 +106,8 @@ fn ensure_bindable(effect: &Effect) -> Result<()> {
         ("lane", effect.lane.as_ref()),
         ("report_to", effect.report_to.as_ref()),
         ("traceparent", effect.traceparent.as_ref()),
+        ("after", effect.after.as_ref()),
+        ("instead_of", effect.instead_of.as_ref()),
     ];
     if let Some((name, _)) = texts.iter().find(|(_, text)| text.is_some_and(|text| text.contains('\0'))) {
         return Err(Error::invalid(format!("{name} cannot hold NUL")));

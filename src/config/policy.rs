@@ -58,6 +58,8 @@ pub struct Registration<'a> {
     pub family: &'a str,
     pub policy: &'a Policy,
     pub recovers: bool,
+    /// Whether its messages can be edited, and so streamed.
+    pub edits: bool,
 }
 
 /// Sends a second, written `30/s`, `20/min`, `1/6s` or `none`.

@@ -46,7 +46,21 @@ pub fn random_id() -> i64 {
 
 /// Promotes what is due and ends what has expired. Gives how long until there is more.
 pub async fn advance(session: &mut Session) -> Result<Duration> {
-    let (seconds,) = session.row(sqlx::query("select extract(epoch from sendonce.advance())::float8")).await?;
+    time_until_more(session, "select extract(epoch from sendonce.advance())::float8").await
+}
+
+/// Reviews some of the effects that wait for others. Gives how long until there are more.
+pub async fn review(session: &mut Session) -> Result<Duration> {
+    time_until_more(session, "select extract(epoch from sendonce.review())::float8").await
+}
+
+/// Lets streams show their new drafts. Gives how long until there may be more.
+pub async fn release_drafts(session: &mut Session) -> Result<Duration> {
+    time_until_more(session, "select extract(epoch from sendonce.release_drafts())::float8").await
+}
+
+async fn time_until_more(session: &mut Session, sql: &'static str) -> Result<Duration> {
+    let (seconds,) = session.row(sqlx::query(sql)).await?;
     Ok(Duration::try_from_secs_f64(seconds)?)
 }
 

@@ -14,7 +14,7 @@ use crate::config::Registration;
 /// Registers a shared destination. One that has left the file stays, so that its backlog is not orphaned.
 /// One that was removed comes back under its old id, so that the effects which failed with it can be retried.
 pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> Result<()> {
-    let Registration { name, kind, family, policy, recovers } = destination;
+    let Registration { name, kind, family, policy, recovers, edits } = destination;
     let mut db = db.begin().await.map_err(DbError)?;
     // Messages and their stored pieces are in one kind's form. Only mail is the same for all.
     let replaced = sqlx::query_scalar(
@@ -34,10 +34,12 @@ pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> 
     );
     revive.bind(name).bind(kind).execute(&mut *db).await.map_err(DbError)?;
     let registered = sqlx::query(
-        "insert into sendonce.destinations as d (name, kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers)
-         values ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+        "insert into sendonce.destinations as d
+             (name, kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits)
+         values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
          on conflict (name, tenant) where not removed do update
-         set (kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers) = ($2, $3, $4, $5, $6, $7, $8, $9)
+         set (kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits)
+             = ($2, $3, $4, $5, $6, $7, $8, $9, $10)
          where d.kind = $2 or (d.family, $3) = ('mail', 'mail')",
     )
     .bind(name)
@@ -49,6 +51,7 @@ pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> 
     .bind(policy.rate_per_recipient)
     .bind(Duration::from_millis(policy.give_up_after.as_millis() as u64))
     .bind(recovers)
+    .bind(edits)
     .execute(&mut *db)
     .await
     .map_err(DbError)?;
@@ -79,14 +82,15 @@ pub async fn set(
     destination: &Registration<'_>,
     sealed: &[u8],
 ) -> Result<bool> {
-    let Registration { name, kind, family, policy, recovers } = destination;
+    let Registration { name, kind, family, policy, recovers, edits } = destination;
     let statement = match by {
         Manager::Owner(tenant) => {
-            sqlx::query_scalar("select sendonce.set_destination_for($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)")
+            sqlx::query_scalar("select sendonce.set_destination_for($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)")
                 .bind(tenant)
         }
         Manager::Token(hash) => {
-            sqlx::query_scalar("select sendonce.set_destination($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)").bind(hash)
+            sqlx::query_scalar("select sendonce.set_destination($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)")
+                .bind(hash)
         }
     };
     let statement = statement
@@ -98,7 +102,8 @@ pub async fn set(
         .bind(policy.rate_per_recipient)
         .bind(Duration::from_millis(policy.give_up_after.as_millis() as u64))
         .bind(recovers)
-        .bind(sealed);
+        .bind(sealed)
+        .bind(edits);
     Ok(statement.fetch_one(db).await.map_err(DbError)?)
 }
 

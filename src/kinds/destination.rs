@@ -37,7 +37,14 @@ impl Destination {
 
     pub(crate) fn registration(&self) -> Registration<'_> {
         let Self { name, kind, policy, .. } = self;
-        Registration { name, kind: kind.name, family: kind.family.name(), policy, recovers: self.recovers() }
+        Registration {
+            name,
+            kind: kind.name,
+            family: kind.family.name(),
+            policy,
+            recovers: self.recovers(),
+            edits: self.sender.edits(),
+        }
     }
 
     /// Whether a worker can do anything about an unknown outcome.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use chrono::{DateTime, Utc};
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::db::chores::{self, Process};
 use crate::db::{LEASE, Session};
@@ -25,6 +25,30 @@ pub async fn keep_time(mut session: Session, deferred: &Notify) {
             Err(error) => reconnect.after(&error).await,
         }
     }
+}
+
+/// Lets go the effects that waited for others, and the streams that have a new draft, for ever.
+/// `asked` says that a review is due.
+pub async fn unblock(mut session: Session, asked: &Notify) {
+    let mut reconnect = Reconnect::default();
+    let mut drafts_at = Instant::now();
+    loop {
+        match unblock_once(&mut session, &mut drafts_at).await {
+            Ok(next) => drop(timeout_at(next, asked.notified()).await),
+            Err(error) => reconnect.after(&error).await,
+        }
+    }
+}
+
+async fn unblock_once(session: &mut Session, drafts_at: &mut Instant) -> Result<Instant> {
+    let next_review = chores::review(session).await?;
+    let began = Instant::now();
+    if began >= *drafts_at {
+        let next = chores::release_drafts(session).await?;
+        // That reads every open stream. However many there are, it takes a twentieth of the time at most.
+        *drafts_at = began + next.min(TIMER_POLL).max(20 * began.elapsed());
+    }
+    Ok((began + next_review.min(TIMER_POLL)).min(*drafts_at))
 }
 
 /// Erases old messages and updates the counts for `status`, for ever.

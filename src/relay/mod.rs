@@ -43,11 +43,12 @@ impl Relay {
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
         let process = Process::new("relay", &self.name);
         let mut session = Session::new(&self.database, CHORE_TIMEOUT);
-        let deferred = Notify::new();
+        let (deferred, reviews) = (Notify::new(), Notify::new());
         let result = tokio::select! {
             () = stop => Ok(()),
-            error = self.relay(&deferred) => Err(error),
+            error = self.relay(&deferred, &reviews) => Err(error),
             () = chores::keep_time(Session::new(&self.database, CHORE_TIMEOUT), &deferred) => Ok(()),
+            () = chores::unblock(Session::new(&self.database, CHORE_TIMEOUT), &reviews) => Ok(()),
             () = chores::tidy(Session::new(&self.database, TIDY_TIMEOUT), self.keep_for) => Ok(()),
             () = chores::reap(&mut session, &process) => Ok(()),
         };
@@ -56,7 +57,7 @@ impl Relay {
         result
     }
 
-    async fn relay(&self, deferred: &Notify) -> anyhow::Error {
+    async fn relay(&self, deferred: &Notify, reviews: &Notify) -> anyhow::Error {
         let mut reconnect = Reconnect::default();
         let mut has_connected = false;
         loop {
@@ -65,7 +66,7 @@ impl Relay {
                 Ok(publisher) => {
                     has_connected = true;
                     health::RELAY.set(Standing::NoDatabase);
-                    let Err(error) = self.stand_by_and_lead(publisher, deferred).await;
+                    let Err(error) = self.stand_by_and_lead(publisher, deferred, reviews).await;
                     error
                 }
                 Err(error) if !has_connected && Broker::refused(&error) => return error,
@@ -78,7 +79,12 @@ impl Relay {
         }
     }
 
-    async fn stand_by_and_lead(&self, mut publisher: Publisher, deferred: &Notify) -> Result<std::convert::Infallible> {
+    async fn stand_by_and_lead(
+        &self,
+        mut publisher: Publisher,
+        deferred: &Notify,
+        reviews: &Notify,
+    ) -> Result<std::convert::Infallible> {
         let mut feed = Feed::connect(&self.database).await?;
         tracing::info!("relay is ready");
         let mut changes = loop {
@@ -95,6 +101,9 @@ impl Relay {
             Leader { feed, publisher, scheduler: Scheduler::default(), endings_at: Instant::now(), blocked: false };
         let mut sleep = Sleep::Polling { idle: 0 };
         loop {
+            if changes.reviews {
+                reviews.notify_one();
+            }
             leader.step(changes, deferred).await?;
             let now = Instant::now();
             let wake_at = leader.scheduler.wake_at(now).map_or(leader.endings_at, |at| at.min(leader.endings_at));

@@ -33,6 +33,7 @@ begin
         when o.erased then 'its message has been erased'
         when l.expires_at <= now() then 'it has expired'
         when d.removed then sendonce.was_removed(d)
+        when action = 'retry' then sendonce.replaced_by(l.id)
     end;
 end $$;
 
@@ -82,6 +83,7 @@ begin
             q.parts := sendonce.change_parts(q.parts, '{failed}', '{"state": "pending", "error": null}');
             -- A message that could not be rendered was never split.
             q.parts := nullif(q.parts, sendonce.parts_of(null));
+            q := sendonce.wait_again(q);
         when 'sent' then
             q.parts := sendonce.change_parts(
                 q.parts, '{unknown}', '{"state": "sent", "error": null, "maybe_partly": null}');
@@ -99,6 +101,7 @@ begin
         when action = 'approve' and q.deadline <= now() then sendonce.expire(q)
         else sendonce.settle(q)
     end;
+    perform sendonce.tell_dependents(tenant, l.id);
 end $$;
 
 create or replace function sendonce.act(

@@ -106,7 +106,9 @@ declare
     part jsonb;
     change jsonb;
 begin
-    if q.parts is null and attempt ?| '{names,pieces}' then
+    if attempt ? 'plan' then
+        return sendonce.apply_step(q, attempt, results, recovers);
+    elsif q.parts is null and attempt ?| '{names,pieces}' then
         q.parts := sendonce.split(attempt);
         update sendonce.ledger set pieces = array(select jsonb_array_elements_text(attempt -> 'pieces'))
         where tenant = q.tenant and id = q.id and attempt ? 'pieces' and message is not null;
@@ -116,7 +118,8 @@ begin
         part := sendonce.parts_of(q) -> r.part;
         continue when r.outcome = 'unsent' or part is null or part ->> 'state' = 'sent' and part ? 'receipt';
         insert into sendonce.events (key, tenant, event, part, detail, receipt)
-        values (q.key, q.tenant, r.outcome, nullif(part ->> 'name', 'message'), r.reason, r.receipt);
+        select q.key, q.tenant, r.outcome, nullif(part ->> 'name', 'message'), r.reason, r.receipt
+        where q.draft is null;
         continue when part ->> 'state' = 'sent' and r.outcome <> 'sent';
 
         q.error := coalesce(r.reason, q.error);
@@ -240,6 +243,8 @@ begin
         state := sendonce.conclude(q, attempt, results);
     elsif token is not null and exists (select from sendonce.queue r where r.id = effect and r.claim = token) then
         state := null;
+    elsif receipts <> '[]' and attempt ? 'plan' then
+        state := sendonce.record_late_step(key, attempt, receipts -> 0 -> 'receipt');
     -- After a failover that lost commits, the id may be another effect's.
     elsif receipts <> '[]' and effect = (select l.id from sendonce.ledger l where l.key = key) then
         state := sendonce.record_late(effect, attempt, receipts);

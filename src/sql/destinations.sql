@@ -24,7 +24,7 @@ for each row execute function sendonce.destination_changed();
 -- One that was removed comes back under its old id, so that the effects which failed with it can be retried.
 create or replace function sendonce.set_destination_for(
     tenant text, name text, kind text, family text, concurrency int, rate float8, rate_per_recipient float8,
-    give_up_after interval, recovers boolean, sealed bytea
+    give_up_after interval, recovers boolean, sealed bytea, edits boolean
 ) returns boolean language plpgsql as $$
 #variable_conflict use_variable
 declare
@@ -49,13 +49,13 @@ begin
 
     update sendonce.destinations d
     set concurrency = concurrency, rate = rate, rate_per_recipient = rate_per_recipient, give_up_after = give_up_after,
-        recovers = recovers, revision = d.revision + 1, removed = false,
+        recovers = recovers, edits = edits, revision = d.revision + 1, removed = false,
         strikes = 0, down_since = null, wait_until = null, error = null
     where d.id = old.id returning d.id into target;
     if not found then
         insert into sendonce.destinations as d (
-            name, tenant, kind, family, concurrency, rate, rate_per_recipient, give_up_after, recovers)
-        values (name, tenant, kind, family, concurrency, rate, rate_per_recipient, give_up_after, recovers)
+            name, tenant, kind, family, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits)
+        values (name, tenant, kind, family, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits)
         returning d.id into target;
     end if;
     update sendonce.destinations d set removed_while_paused = false
@@ -121,9 +121,9 @@ end $$;
 
 create or replace function sendonce.set_destination(
     hash bytea, name text, kind text, family text, concurrency int, rate float8, rate_per_recipient float8,
-    give_up_after interval, recovers boolean, sealed bytea
+    give_up_after interval, recovers boolean, sealed bytea, edits boolean
 ) returns boolean language sql security definer set search_path = pg_catalog, pg_temp as $$
-    select sendonce.set_destination_for(sendonce.managed_tenant($1), $2, $3, $4, $5, $6, $7, $8, $9, $10)
+    select sendonce.set_destination_for(sendonce.managed_tenant($1), $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
 $$;
 
 create or replace function sendonce.remove_destination(hash bytea, name text, again boolean default false) returns int

@@ -37,6 +37,11 @@ begin
           and (l.lane is not null or o.state in ('failed', 'in_doubt', 'expired'));
         perform sendonce.report(o);
     end loop;
+    -- The first test is made once, and spares the second where nothing waits.
+    if not sendonce.sees_all_commits() or exists (select from sendonce.dependencies where not met) then
+        perform sendonce.ask_review(e.tenant, e.id, true) from ended e where not sendonce.sees_all_commits()
+            or exists (select from sendonce.dependencies d where d.awaited = e.id and not d.met offset 0);
+    end if;
     return null;
 end $$;
 

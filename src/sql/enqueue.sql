@@ -1,13 +1,13 @@
 -- The way in. All of it runs inside the app's transaction.
 
--- Answers a second enqueue of a key, or gives nulls if there was no first.
+-- Answers a second enqueue of a key, or gives nulls if there was no first. An open stream gives `draft`.
 create or replace function sendonce.replay(key uuid, digest uuid, out outcome text, out state text)
 language plpgsql set enable_seqscan = off set jit = off as $$
 declare
     first record;
 begin
-    select l.tenant, l.turn, l.slot, l.digest, l.created_at = now() and q.txid is not distinct from
-               (case when q.due_at is null then sendonce.txid() end) as just_now,
+    select l.tenant, l.turn, l.slot, l.digest, l.draft, l.created_at = now() and q.txid is not distinct from
+               (case when q.due_at is null and q.blocked is not true then sendonce.txid() end) as just_now,
            coalesce(o.state, sendonce.unfinished_state(q.claim, q.due_at)) as state
     into first
     from sendonce.ledger l left join sendonce.queue q on q.id = l.id left join sendonce.outcomes o on o.id = l.id
@@ -17,7 +17,7 @@ begin
     end if;
 
     state := first.state;
-    outcome := case when first.digest = digest then 'replayed' else 'differs' end;
+    outcome := case when first.draft then 'draft' when first.digest = digest then 'replayed' else 'differs' end;
     if outcome = 'differs' and first.just_now then
         raise invalid_parameter_value using hint = 'Give each message of a turn a slot of its own.', message = format(
             'sendonce: slot "%s" of turn "%s" was given two different messages in one transaction',
@@ -35,6 +35,7 @@ create or replace function sendonce.enqueue(
     tenant text default null, lane text default null, priority text default 'normal',
     send_at timestamptz default null, expires_at timestamptz default null, needs_approval boolean default false,
     keep_for interval default null, report_to text default null, traceparent text default null,
+    after text default null, instead_of text default null,
     out key uuid, out outcome text, out state text
 ) language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
 #variable_conflict use_variable
@@ -50,6 +51,8 @@ declare
     place bigint;
     recipients bigint[];
     problem text;
+    depends boolean;
+    stream bigint;
 begin
     tenant := sendonce.required_tenant(tenant);
     key := sendonce.ledger_key(tenant, turn, slot);
@@ -63,7 +66,8 @@ begin
         problem := sendonce.check_message(destination, destination_id, body);
     end if;
     if needs_approval or priority <> 'normal'
-      or num_nonnulls(send_at, expires_at, keep_for, report_to, traceparent) > 0 then
+      or num_nonnulls(send_at, expires_at, keep_for, report_to, traceparent, after, instead_of) > 0 then
+        depends := num_nonnulls(after, instead_of) > 0;
         due_at := sendonce.first_due(needs_approval, send_at);
         if report_to is not null then
             report_id := sendonce.report_destination(tenant, report_to);
@@ -78,6 +82,7 @@ begin
             lane := sendonce.lane_for(family, destination, message, lane);
             lane_hash := sendonce.short_hash(tenant, lane);
             place := sendonce.first_place(id, lane, due_at);
+            depends := depends or sendonce.may_refer(family, message);
         end if;
         if rate_per_recipient is not null and problem is null then
             recipients := sendonce.recipients(message, family);
@@ -95,6 +100,9 @@ begin
                                         lane, place, recipients)
             values (id, key, destination_id, octet_length(body), (priority = 'bulk') is true, tenant,
                     sendonce.ready(due_at), due_at, expires_at, keep_for, lane_hash, place, recipients);
+            if depends then
+                perform sendonce.depend(key, after, instead_of, message, family);
+            end if;
             outcome := 'created';
             state := sendonce.unfinished_state(null, due_at);
             return;
@@ -103,7 +111,15 @@ begin
 
     -- A replay is no error, whatever has become of its destination since.
     select r.outcome, r.state into outcome, state from sendonce.replay(key, sendonce.digest(destination, body)) r;
-    if outcome is null then
-        perform sendonce.refuse(problem);
+    if outcome <> 'draft' then
+        return;
+    end if;
+
+    perform sendonce.refuse(problem);
+    stream := sendonce.close_stream(key, destination_id, destination, message);
+    select e.outcome, e.state into outcome, state from sendonce.enqueue(turn, slot, destination, message, tenant, lane,
+        priority, send_at, expires_at, needs_approval, keep_for, report_to, traceparent, after, instead_of) e;
+    if stream is not null then
+        perform sendonce.follow_stream(key, stream);
     end if;
 end $$;

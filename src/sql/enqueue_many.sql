@@ -2,10 +2,10 @@
 --
 -- One statement creates the effects that are new and sound. `enqueue` answers for the rest, and raises for them.
 
--- Those of an effect's fields that `create_effects` does not know.
+-- Those of an effect's fields that are no arguments of `enqueue`.
 create or replace function sendonce.other_fields(effect jsonb) returns jsonb language sql immutable
 return effect - '{turn, slot, destination, message, tenant, lane, priority, send_at, expires_at, needs_approval,
-                  keep_for, report_to, traceparent}'::text[];
+                  keep_for, report_to, traceparent, after, instead_of}'::text[];
 
 -- The tenant of one of a batch's effects, which may name it but not contradict the batch.
 create or replace function sendonce.tenant_in_batch(named text, of_batch text) returns text
@@ -26,8 +26,8 @@ exception when invalid_parameter_value or insufficient_privilege then
     return null;
 end $$;
 
--- Creates the new effects of a batch, as far as the first that is faulty or has other fields. Gives each effect's key
--- and state in the batch's order, or nulls for one that it did not create.
+-- Creates the new effects of a batch, as far as the first that is faulty or waits for another. Gives each effect's
+-- key and state in the batch's order, or nulls for one that it did not create.
 --
 -- Ids are drawn in the batch's order, which is the order of its lanes. Keys are taken in their own order, so that two
 -- batches wait for each other in one direction only.
@@ -45,7 +45,8 @@ begin
                e ->> 'lane' as lane, e ->> 'priority' as priority, (e ->> 'needs_approval')::boolean as needs_approval,
                (e ->> 'send_at')::timestamptz as send_at, (e ->> 'expires_at')::timestamptz as expires_at,
                (e ->> 'keep_for')::interval as keep_for, e ->> 'traceparent' as traceparent,
-               case when jsonb_typeof(e) = 'object' then sendonce.other_fields(e) = '{}' else false end as known
+               case when jsonb_typeof(e) = 'object' then sendonce.other_fields(e) = '{}' else false end as known,
+               num_nonnulls(e ->> 'after', e ->> 'instead_of') > 0 as depends
         from jsonb_array_elements(effects) with ordinality batch (e, n)
     ), looked_up as materialized (
         select names, tenant, names[2] as destination, d.id as destination_id, d.family, d.rate_per_recipient,
@@ -60,7 +61,7 @@ begin
                sendonce.first_due(needs_approval, send_at) as due_at, send_at, expires_at,
                sendonce.kept_for(keep_for) as keep_for, report_id, traceparent,
                case when rate_per_recipient is not null then sendonce.recipients(message, family) end as recipients,
-               known and coalesce(
+               known and not (depends or sendonce.may_refer(family, message)) and coalesce(
                    sendonce.check_ids(tenant, turn, slot), sendonce.check_message(destination, destination_id, body),
                    sendonce.check_options(priority, send_at, expires_at, keep_for, report_to, report_id, traceparent),
                    sendonce.check_addressing(family, message, lane)) is null as sound
@@ -106,7 +107,7 @@ begin
         e ->> 'turn', e ->> 'slot', e ->> 'destination', e -> 'message',
         sendonce.tenant_in_batch(e ->> 'tenant', of_batch), e ->> 'lane', e ->> 'priority',
         (e ->> 'send_at')::timestamptz, (e ->> 'expires_at')::timestamptz, (e ->> 'needs_approval')::boolean,
-        (e ->> 'keep_for')::interval, e ->> 'report_to', e ->> 'traceparent');
+        (e ->> 'keep_for')::interval, e ->> 'report_to', e ->> 'traceparent', e ->> 'after', e ->> 'instead_of');
 end $$;
 
 create or replace function sendonce.enqueue_many(effects jsonb, tenant text default null)

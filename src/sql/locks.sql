@@ -9,4 +9,6 @@ return x'73656e646f6e6300'::bigint + case name
     when 'advance' then 3   -- relays make due effects ready one at a time
     when 'upgrade' then 4   -- held by `migrate` while it waits for sends to finish; no claim is made meanwhile
     when 'census' then 7    -- one session at a time counts a long queue
+    when 'review' then 20   -- relays review blocked effects one at a time
+    when 'drafts' then 21   -- one relay at a time lets drafts go
 end;

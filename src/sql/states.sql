@@ -58,8 +58,13 @@ create or replace function sendonce.settle(q sendonce.queue, ending text default
 language plpgsql as $$
 declare
     state text := coalesce(ending, sendonce.state_of(sendonce.parts_of(q)));
+    settled text := case when q.draft then sendonce.settle_draft(q, state) end;
 begin
-    if state = 'pending' then
+    if settled is not null then
+        return settled;
+    elsif state = 'pending' and q.blocked then
+        return sendonce.block(q);
+    elsif state = 'pending' then
         update sendonce.queue set
             version = version + 1, attempts = q.attempts, parts = q.parts, error = q.error,
             again = q.attempts > 0 or q.txid is not null,
@@ -91,11 +96,12 @@ end $$;
 create or replace function sendonce.reopen(effect bigint) returns sendonce.queue language sql as $$
     with o as (delete from sendonce.outcomes where id = effect returning *)
     insert into sendonce.queue (
-        id, key, destination, size, version, attempts, bulk, tenant, deadline, keep_for, lane, recipients, parts, error)
+        id, key, destination, size, version, attempts, bulk, tenant, deadline, keep_for, lane, recipients, parts, error,
+        blocked)
     select o.id, l.key, o.destination, coalesce(octet_length(l.message), 0), o.version, o.attempts, l.bulk, o.tenant,
            l.expires_at, l.keep_for, sendonce.short_hash(l.tenant, l.lane),
            case when d.rate_per_recipient is not null then sendonce.recipients(l.message::jsonb, d.family) end,
-           o.parts, o.error
+           o.parts, o.error, (select bool_or(not met) from sendonce.dependencies where id = effect)
     from o join sendonce.ledger l on l.tenant = o.tenant and l.id = effect
     join sendonce.destinations d on d.id = o.destination
     returning *

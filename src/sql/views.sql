@@ -17,14 +17,15 @@ end $$;
 call sendonce.create_views('effects', $$
     select l.key, l.tenant, l.turn, l.slot, l.destination, l.lane, l.message::jsonb, p.state, p.parts, p.attempts,
            p.receipt, p.error, l.created_at, l.send_at, l.expires_at, p.next_attempt_at, p.finished_at,
-           case when l.bulk then 'bulk' else 'normal' end as priority, p.id, sendonce.in_order(p.parts)
+           case when l.bulk then 'bulk' else 'normal' end as priority, p.id, sendonce.in_order(p.parts),
+           l.after, l.instead_of, p.waits_for, l.draft is true as draft
     from sendonce.ledger l
     join (
         select id, tenant, sendonce.unfinished_state(claim, due_at) as state, parts, attempts, null::jsonb as receipt,
-               error, nullif(due_at, 'infinity') as next_attempt_at, null::timestamptz as finished_at
+               error, nullif(due_at, 'infinity') as next_attempt_at, null::timestamptz as finished_at, waits_for
         from sendonce.queue
         union all
-        select id, tenant, state, parts, attempts, receipt, error, null, finished_at
+        select id, tenant, state, parts, attempts, receipt, error, null, finished_at, null
         from sendonce.outcomes
     ) p on p.tenant = l.tenant and p.id = l.id
 $$);

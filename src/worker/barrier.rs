@@ -13,13 +13,15 @@ use super::store::Store;
 use crate::db::LEASE;
 use crate::db::attempts::{Attempt, AttemptRecord, ClaimRequest, PartResult};
 use crate::effect::{Hint, Outcome};
-use crate::kinds::{Destination, Prepared};
+use crate::kinds::{Action, Destination, Prepared};
 
 const LONGEST_PREPARE: Duration = Duration::from_secs(60);
 /// How long after asking for a claim a write may begin. The claim renews the lease, so this lies inside it.
 /// It is shorter still because servers hang up on a prepared connection that stays silent.
 const FRESH: Duration = Duration::from_secs(3);
 const _: () = assert!(FRESH.as_secs() < LEASE.as_secs());
+/// An edit or a deletion that got no answer is simply repeated. It may yet arrive, so a newer text waits this long.
+const LATE_EDIT: Duration = Duration::from_secs(5);
 
 /// Takes a checked plan through the barrier. Gives what must be recorded, or `None` if nothing happened.
 pub async fn pass(
@@ -70,6 +72,12 @@ pub async fn pass(
             };
             (Some(token), outcome)
         }
+    };
+    let outcome = match outcome {
+        Outcome::Unknown(reason) | Outcome::InDoubt(reason) if parcel.action != Action::Post => {
+            Outcome::RetryAfter { reason, wait: LATE_EDIT }
+        }
+        outcome => outcome,
     };
     results.extend(PartResult::each(&parts, outcome));
     Some(AttemptRecord { hint, token, attempt, results })

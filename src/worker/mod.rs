@@ -1,6 +1,7 @@
 //! The worker takes hints from the broker, and each effect through the barrier.
 
 mod barrier;
+mod change;
 mod lease;
 mod outlets;
 mod plan;

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
 
+use super::change;
 use super::store::LARGE;
 use crate::db::attempts::{Attempt, Loaded, PartResult};
 use crate::effect::{Hint, Outcome, Part, PartState, fingerprint, piece_key};
-use crate::kinds::{Destination, Message, Parcel, Recovery, Rendered};
+use crate::kinds::{Destination, Family, Message, Parcel, Recovery, Rendered};
 
 /// Kept free at the end of a dedupe window, for clocks and for the claim.
 const MARGIN: Duration = Duration::from_secs(1);
@@ -32,13 +33,19 @@ impl Plan {
     /// `read_at` is a moment before the effect was loaded.
     pub async fn new(destination: &Arc<Destination>, hint: &Hint, effect: Loaded, read_at: Instant) -> Self {
         let mut plan = Self::default();
-        let stored = effect.parts.map(|parts| parts.0).unwrap_or_default();
+        let mut stored = effect.parts.map(|parts| parts.0).unwrap_or_default();
         let message = Message { key: hint.key, created_at: effect.created_at, json: effect.message.into() };
-        let split = match effect.pieces {
-            Some(pieces) => Ok(Rendered::Pieces(pieces)),
-            None => render(destination, message).await,
+        if destination.kind.family == Family::Chat {
+            plan.parcel.message = message.json.clone();
+        }
+        let packed = match (effect.change, effect.pieces) {
+            (Some(change), _) => {
+                Box::pin(change::pack(&mut plan, destination, change.0, message)).await.map(|parts| stored = parts)
+            }
+            (None, Some(pieces)) => plan.pack(hint, Rendered::Pieces(pieces), &stored),
+            (None, None) => render(destination, message).await.and_then(|split| plan.pack(hint, split, &stored)),
         };
-        if let Err(reason) = split.and_then(|split| plan.pack(hint, split, &stored)) {
+        if let Err(reason) = packed {
             plan.parts = open_parts(&stored).collect();
             plan.end(Outcome::Refused(reason));
             return plan;
@@ -46,6 +53,7 @@ impl Plan {
 
         let unknown =
             plan.parts.iter().filter_map(|part| stored.get(*part)).find(|part| part.state == PartState::Checking);
+        plan.parcel.is_repeat = unknown.is_some();
         if unknown.is_none() && !matches!(destination.sender.recovery(), Recovery::Dedupe(_)) {
             return plan;
         }
@@ -169,7 +177,7 @@ fn open_parts(stored: &[Part]) -> impl Iterator<Item = usize> {
     (0..stored.len().max(1)).filter(move |part| stored.get(*part).is_none_or(is_open))
 }
 
-async fn render(destination: &Arc<Destination>, message: Message) -> Result<Rendered, String> {
+pub async fn render(destination: &Arc<Destination>, message: Message) -> Result<Rendered, String> {
     if message.json.len() <= LARGE as usize {
         return destination.sender.render(&message);
     }

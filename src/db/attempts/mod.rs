@@ -1,5 +1,6 @@
 //! The worker's statements: load, claim, record. Each takes whatever has piled up since the last.
 
+mod change;
 mod record;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use sqlx::types::Json;
 
 use super::session::{Columns, Session, column};
 use crate::effect::{Hint, Part};
+pub use change::{Change, Piece, Sort, Step};
 pub use record::{Attempt, AttemptRecord, PartResult, Verdict};
 
 /// An effect that was still waiting, at the hint's version, when it was read.
@@ -27,8 +29,10 @@ pub struct Loaded {
     pub traceparent: Option<String>,
     /// The database's clock, which dedupe windows are measured on.
     pub now: DateTime<Utc>,
-    /// Whether [`record_sent`] can end it: it has not been tried, and nobody wants a report.
+    /// Whether [`record_sent`] can end it: it has not been tried, is no draft, and nobody wants a report.
     pub plain: bool,
+    /// If it changes a message that is already there.
+    pub change: Option<Json<Change>>,
 }
 
 impl FromRow<'_, PgRow> for Loaded {
@@ -44,6 +48,7 @@ impl FromRow<'_, PgRow> for Loaded {
             traceparent: row.next()?,
             now: row.next()?,
             plain: row.next()?,
+            change: row.next()?,
         })
     }
 }
@@ -75,10 +80,13 @@ pub async fn load(session: &mut Session, hints: &[Hint]) -> Result<Vec<(usize, L
     // `offset 0` and `limit 1` keep the planner from merging the subqueries into a join of its own choosing. That
     // leaves one pass over the queue's index, and one lookup in the ledger for each row.
     let statement = sqlx::query(
-        "select q.at, l.message, l.pieces, q.parts, l.created_at, l.send_at, l.traceparent, now(),
-                q.attempts = 0 and q.parts is null and l.report_to is null
-         from (select id, version, key, destination, tenant, parts, attempts, width_bucket(id, $1::int8[]) as at
-               from sendonce.queue where id = any ($1) and claim is null offset 0) q,
+        "select q.at, case when q.blocked is null then l.message else sendonce.resolve_message(q.id, l.message) end,
+                l.pieces, q.parts, l.created_at, l.send_at, l.traceparent, now(),
+                q.attempts = 0 and q.parts is null and q.draft is null and l.report_to is null,
+                case when q.blocked is not null then sendonce.describe_change(q.id) end
+         from (select id, version, key, destination, tenant, parts, attempts, blocked, draft,
+                      width_bucket(id, $1::int8[]) as at
+               from sendonce.queue where id = any ($1) and claim is null and blocked is not true offset 0) q,
          lateral (select message, pieces, created_at, send_at, traceparent, report_to from sendonce.ledger
                   where tenant = q.tenant and id = q.id and message is not null limit 1) l
          where q.version = ($2::int4[])[q.at] and q.key = ($3::uuid[])[q.at] and q.destination = ($4::int4[])[q.at]",

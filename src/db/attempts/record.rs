@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::{Piece, Step};
 use crate::effect::{Hint, Outcome, Part, PartState, Receipt, Scope};
 
 /// How an attempt ended. Without a token, it ended before any claim.
@@ -58,6 +59,11 @@ pub struct Attempt {
     /// Whether this is the one try of `on_doubt = "resend"`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub blind: bool,
+    /// For a change of a message that is already there: all of its pieces, and what is done to one of them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plan: Option<Vec<Piece>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<Step>,
 }
 
 /// An outcome without its details, as timelines, logs and metrics name it.

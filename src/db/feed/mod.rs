@@ -74,18 +74,19 @@ impl Feed {
         let flows = self.rows(flows).await?.into_iter().map(|flow| (flow, 0)).collect();
         let destinations = self.destinations().await?;
         self.seen = Snapshot::parse(&snapshot)?;
-        Ok(Some(Changes { flows, destinations }))
+        Ok(Some(Changes { flows, destinations, reviews: false }))
     }
 
     /// Finds what became ready between two snapshots, and says whether the sleep lock was got.
     pub async fn changes(&mut self, lock: SleepLock) -> Result<(Changes, bool)> {
-        type Row = (String, bool, bool, Option<i32>, Option<String>, Option<bool>, Option<bool>, Option<i64>);
+        type Row = (String, bool, bool, bool, Option<i32>, Option<String>, Option<bool>, Option<bool>, Option<i64>);
         // - `materialized` takes the lock once, and not once for each row.
         // - The upper bound keeps out rows that a restore has brought from a cluster with later transaction ids.
         // - `order by txid` makes the planner use `queue_feed`. If the queue was analysed while empty, it would
         //   otherwise think a scan of all of `queue_flows` just as cheap.
         // - `union all` gives each condition its own index scan, where `or` would need a bitmap scan.
         // - The left join gives one row, with the snapshot, even when nothing is new.
+        // - Only the last second's reviews are sought, so deleted ones do not pile up here. A timer finds any others.
         let statement = sqlx::query(
             "with now as materialized (
                  select pg_current_snapshot()::text as snapshot,
@@ -95,7 +96,8 @@ impl Feed {
              )
              select snapshot, locked,
                     exists (select from sendonce.destinations where txid >= $1 and txid < (select xmax from now))
-                    or exists (select from sendonce.destinations where txid = any ($2)), fresh.*
+                    or exists (select from sendonce.destinations where txid = any ($2)),
+                    exists (select from sendonce.reviews where at between now() - interval '1 second' and now()), fresh.*
              from now left join (
                  select destination, tenant, bulk, again, min(txid) from (
                      (select destination, tenant, bulk, again, txid from sendonce.queue
@@ -108,14 +110,14 @@ impl Feed {
         );
         let statement = statement.bind(self.seen.xmax).bind(&self.seen.running);
         let rows: Vec<Row> = self.rows(statement.bind(lock == SleepLock::Try).bind(lock == SleepLock::Release)).await?;
-        let (snapshot, locked, changed, ..) = rows.first().context("Postgres gave no snapshot")?;
-        let (snapshot, locked) = (Snapshot::parse(snapshot)?, *locked);
+        let (snapshot, locked, changed, reviews, ..) = rows.first().context("Postgres gave no snapshot")?;
+        let (snapshot, locked, reviews) = (Snapshot::parse(snapshot)?, *locked, *reviews);
         let destinations = if *changed { self.destinations().await? } else { Vec::new() };
         self.seen = snapshot;
         let flows = rows.into_iter().filter_map(|(.., destination, tenant, bulk, again, txid)| {
             Some((FlowId { destination: destination?, tenant: tenant?.into(), bulk: bulk?, again: again? }, txid?))
         });
-        Ok((Changes { flows: flows.collect(), destinations }, locked))
+        Ok((Changes { flows: flows.collect(), destinations, reviews }, locked))
     }
 
     /// Waits for a notification, and says whether one came.

@@ -112,4 +112,6 @@ pub struct Changes {
     /// Each flow that gained effects, with the earliest transaction that brought one.
     pub flows: Vec<(FlowId, i64)>,
     pub destinations: Vec<Limits>,
+    /// Whether somebody has just asked for a review of blocked effects.
+    pub reviews: bool,
 }

@@ -205,7 +205,7 @@ impl World {
             let wait = one.wait_until.saturating_sub(self.now).as_secs_f64();
             (std::mem::take(&mut one.changed) || takes_over).then(|| Limits { wait, ..one.limits.clone() })
         });
-        let changes = Changes { flows, destinations: changed.collect() };
+        let changes = Changes { flows, destinations: changed.collect(), reviews: false };
         let new = || Relay { scheduler: Scheduler::default(), epoch: Instant::now(), endings_at: self.now };
         let Relay { mut scheduler, epoch, mut endings_at } = self.relay.take().unwrap_or_else(new);
 

@@ -1,0 +1,243 @@
+-- A reply that is shown while it is being written.
+--
+-- The first draft is enqueued like any message, and so takes the slot's key and its place in the lane. That effect then
+-- rests in the queue. Later drafts only overwrite one row of `drafts`, and a relay lets the effect go again when there
+-- is a new one and the rates have room. The final text is a new effect under the same key, which takes over its parts.
+
+-- What every draft and the final text must agree on. An open stream has this in place of its message's digest.
+create or replace function sendonce.stream_digest(destination text, message jsonb) returns uuid language sql stable
+return sendonce.digest(destination, message ->> 'to');
+
+create or replace function sendonce.refuse_elsewhere(slot text) returns void language sql
+return sendonce.refuse(format('slot "%s" is being streamed to another destination or chat', slot));
+
+-- Takes the whole text so far. The outcome is `drafted`; `final` once the slot has been enqueued; or `skipped` if the
+-- text is blank or the destination cannot edit.
+create or replace function sendonce.stream(
+    turn text, slot text, destination text, message jsonb, tenant text default null, lane text default null,
+    out key uuid, out outcome text
+) language plpgsql security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off as $$
+#variable_conflict use_variable
+declare
+    words text := case when jsonb_typeof(message -> 'text') = 'string' then message ->> 'text' end;
+    is_open boolean;
+    digest uuid;
+begin
+    tenant := sendonce.required_tenant(tenant);
+    key := sendonce.ledger_key(tenant, turn, slot);
+    select l.draft is true, l.digest into is_open, digest from sendonce.ledger l where l.key = key;
+    outcome := case
+        when not is_open then 'final'
+        when is_open is null and not sendonce.can_stream(tenant, turn, slot, destination) then 'skipped'
+        when words !~ '\S' then 'skipped'
+    end;
+    if outcome is not null then
+        return;
+    elsif words is null or message ?| '{edit,delete}' or message ->> 'to' is null then
+        perform sendonce.refuse('a draft is a chat message with "to" and "text", and neither "edit" nor "delete"');
+    elsif octet_length(words) > 4 * 1024 * 1024 then
+        perform sendonce.refuse('a draft''s text is over 4 MiB');
+    elsif digest <> sendonce.stream_digest(destination, message) then
+        perform sendonce.refuse_elsewhere(slot);
+    end if;
+
+    -- This also makes two first drafts go one after the other.
+    insert into sendonce.drafts
+    values (key, clock_timestamp(), message - '{to,thread,reply_to,attachments,buttons}'::text[])
+    on conflict on constraint drafts_pkey do update set written_at = clock_timestamp(), content = excluded.content;
+    outcome := case when is_open then 'drafted'
+        else sendonce.open_stream(tenant, turn, slot, destination, message, lane) end;
+end $$;
+
+create or replace function sendonce.can_stream(tenant text, turn text, slot text, destination text) returns boolean
+language plpgsql as $$
+declare
+    edits boolean := (
+        select d.edits from (select id from sendonce.destinations_for(tenant, destination) limit 1) named
+        join sendonce.destinations d using (id));
+begin
+    perform sendonce.refuse(coalesce(sendonce.check_id('turn', turn), sendonce.check_id('slot', slot),
+        case when edits is null then format('unknown destination "%s"', left(destination, 255)) end));
+    return edits;
+end $$;
+
+-- Enqueues a first draft, and gives the outcome for `stream`.
+create or replace function sendonce.open_stream(
+    tenant text, turn text, slot text, destination text, message jsonb, lane text
+) returns text language plpgsql as $$
+#variable_conflict use_variable
+declare
+    key uuid := sendonce.ledger_key(tenant, turn, slot);
+    l sendonce.ledger := (select e from sendonce.ledger e where e.key = key);
+begin
+    if l.draft and l.digest <> sendonce.stream_digest(destination, message) then
+        perform sendonce.refuse_elsewhere(slot);
+    elsif l.id is not null then
+        return case when l.draft then 'drafted' else 'final' end;
+    elsif (sendonce.enqueue(turn, slot, destination, message - '{attachments,buttons}'::text[], tenant, lane)).outcome
+        <> 'created' then
+        return 'final';
+    end if;
+    update sendonce.ledger e set draft = true, digest = sendonce.stream_digest(destination, message)
+    where e.key = key returning * into l;
+    update sendonce.queue q set draft = true, blocked = q.blocked is true where q.id = l.id;
+    insert into sendonce.streams (id, key, destination, tenant, shown)
+    select l.id, key, l.destination_id, tenant, d.written_at from sendonce.drafts d where d.key = key;
+    return 'drafted';
+end $$;
+
+-- Frees an open stream's key for its final text, and gives the stream's id. No draft is loaded once this commits.
+create or replace function sendonce.close_stream(key uuid, destination_id int, destination text, message jsonb)
+returns bigint language plpgsql set enable_seqscan = off set jit = off as $$
+#variable_conflict use_variable
+declare
+    l sendonce.ledger;
+begin
+    delete from sendonce.ledger e where e.key = key and e.draft returning * into l;
+    if l.digest <> sendonce.stream_digest(destination, message) or l.destination_id <> destination_id then
+        perform sendonce.refuse_elsewhere(l.slot);
+    elsif l.id is not null and coalesce(message ->> 'edit', message ->> 'delete') is not null then
+        perform sendonce.refuse(format('slot "%s" is being streamed, so it cannot edit or delete another', l.slot));
+    end if;
+    return l.id;
+end $$;
+
+-- Makes a final text that has just been inserted wait for its stream's last attempt.
+create or replace function sendonce.follow_stream(key uuid, stream bigint) returns void language sql
+set enable_seqscan = off set jit = off as $$
+    insert into sendonce.dependencies (id, role, awaited) select id, 'draft', $2 from sendonce.ledger where key = $1;
+    select sendonce.block(q) from sendonce.queue q where q.id = (select id from sendonce.ledger where key = $1);
+$$;
+
+-- Removes the stream that an effect is the final text of, and keeps what it posted. Gives when to try again, if it must.
+create or replace function sendonce.end_stream_of(effect bigint) returns timestamptz language plpgsql as $$
+declare
+    stream bigint := (select awaited from sendonce.dependencies where id = effect and role = 'draft' and not met);
+    q sendonce.queue;
+    o sendonce.outcomes;
+    posted jsonb;
+begin
+    if stream is null then
+        return null;
+    end if;
+    select * into q from sendonce.queue where id = stream and claim is null for update skip locked;
+    select * into o from sendonce.outcomes where id = stream for update skip locked;
+    if coalesce(q.id, o.id) is null then
+        return sendonce.soon();
+    -- The final text serves a draft's backoff too: the provider asked for it, or an unanswered edit may yet land.
+    elsif q.error is not null and q.due_at > now() then
+        return q.due_at;
+    end if;
+
+    delete from sendonce.queue where id = stream;
+    delete from sendonce.outcomes where id = stream;
+    delete from sendonce.streams where id = stream;
+    delete from sendonce.dependencies where id = stream;
+    posted := sendonce.pieces_left(coalesce(q.parts, o.parts), o.receipt, true);
+    update sendonce.dependencies set met = true, parts = posted where id = effect and role = 'draft';
+    -- With nothing posted it is a message like any other, and stands where the first draft stood.
+    delete from sendonce.dependencies where id = effect and role = 'draft' and posted is null;
+    update sendonce.queue set place = q.place where id = (
+        select id from sendonce.queue where id = effect and lane = q.lane and place > q.place for update skip locked);
+    perform sendonce.free_lane(q);
+    return null;
+end $$;
+
+-- `settle` for a stream's row, which outlives its attempts. Gives null to have it settled like any other.
+--
+-- After a refusal or a doubt it shows no more drafts, and the final text inherits the doubt.
+create or replace function sendonce.settle_draft(q sendonce.queue, state text) returns text language plpgsql as $$
+begin
+    if state in ('cancelled', 'expired') then
+        delete from sendonce.streams where id = q.id;
+        return null;
+    elsif (select removed from sendonce.destinations where id = q.destination) then
+        return sendonce.settle(q, 'cancelled');
+    elsif state = 'pending' and (q.due_at is not null or (q.parts @? '$[*].receipt') is not true) then
+        return null;
+    end if;
+    -- From now on it holds no lane, and yields to messages.
+    update sendonce.queue set
+        blocked = true, txid = null, due_at = null, lane = null, place = null, bulk = true, again = true,
+        version = version + 1, attempts = 0, parts = q.parts, error = q.error, failures = null, failing_since = null,
+        deadline = null, waits_for = null, worker = null, claim = null, claimed_at = null, attempt = null
+    where id = q.id;
+    update sendonce.streams set resting = true, shown = case
+        when state <> 'pending' and state <> 'sent' then 'infinity' when state = 'sent' then shown end
+    where id = q.id;
+    perform sendonce.free_lane(q) where q.claim is null;
+    return 'pending';
+end $$;
+
+-- Lets a resting stream go, to show the draft that was written at `written_at` or a later one.
+create or replace function sendonce.release_draft(stream bigint, written_at timestamptz) returns void
+language plpgsql set enable_seqscan = off as $$
+begin
+    update sendonce.queue q set
+        blocked = false, version = version + 1, txid = sendonce.ready(null),
+        size = coalesce((select octet_length(t.content ->> 'text') from sendonce.drafts t where t.key = q.key), size)
+    where id = (select id from sendonce.queue where id = stream and blocked for update skip locked);
+    if found then
+        update sendonce.streams set resting = false, released_at = now(), shown = written_at where id = stream;
+    end if;
+end $$;
+
+-- Ends a stream that its app has left. What it posted stays known, so a final text may still come.
+create or replace function sendonce.give_up_stream(stream bigint) returns void
+language plpgsql set enable_seqscan = off as $$
+declare
+    q sendonce.queue;
+begin
+    select * into q from sendonce.queue where id = stream and blocked for update skip locked;
+    if found then
+        q.error := 'its final text was not enqueued within an hour of its last draft';
+        perform sendonce.settle(q, 'expired');
+    end if;
+end $$;
+
+-- Lets those streams go that have a new draft, and gives how long until it should be called again.
+--
+-- Drafts get at most half of a destination's rate and half of its send slots, so a message finds both free. Tenants
+-- take turns, and within a tenant the stream that has waited longest goes first. It reads all of two small tables,
+-- which a relay's session otherwise avoids.
+create or replace function sendonce.release_drafts() returns interval language plpgsql
+set enable_seqscan = on set enable_hashjoin = on set enable_sort = on as $$
+declare
+    chosen record;
+begin
+    if not pg_try_advisory_xact_lock(sendonce.lock_key('drafts')) then
+        return '100 milliseconds';
+    end if;
+    for chosen in
+        with budgets as (
+            select d.id, greatest(0.25, 1 / d.rate_per_recipient) as pause, least(
+                greatest(d.concurrency / 2, 1) - s.under_way,
+                floor(d.rate / 2 * least(s.idle, greatest(0.5, 2.5 / d.rate)))
+            ) as drafts
+            from sendonce.destinations d join (
+                -- One that is slow or waits for a retry stops counting, so that a few such cannot hold up the rest.
+                select destination, count(*) filter (where not resting and released_at > now() - interval '2 s') as under_way,
+                       extract(epoch from now() - max(released_at)) as idle
+                from sendonce.streams group by destination
+            ) s on s.destination = d.id
+        ), waiting as (
+            select s.id, s.key, s.destination, s.released_at, t.written_at, b.drafts,
+                   row_number() over (partition by s.destination, s.tenant order by s.released_at) as turn
+            from sendonce.streams s join budgets b on b.id = s.destination join sendonce.drafts t on t.key = s.key
+            where b.drafts > 0 and s.resting and coalesce(t.written_at > s.shown, true)
+              and s.released_at <= now() - make_interval(secs => b.pause)
+        )
+        select * from (
+            select *, row_number() over (partition by destination order by turn, released_at) as nth from waiting
+        ) ranked where nth <= drafts
+    loop
+        perform sendonce.release_draft(chosen.id, chosen.written_at);
+    end loop;
+
+    perform sendonce.give_up_stream(s.id) from sendonce.streams s left join sendonce.drafts t on t.key = s.key
+    where s.resting and greatest(s.released_at, t.written_at) < now() - interval '1 hour' limit 100;
+    delete from sendonce.drafts where key = any (array(
+        select key from sendonce.drafts t where not exists (select from sendonce.streams s where s.key = t.key)
+        for update skip locked));
+    return case when exists (select from sendonce.streams) then interval '100 milliseconds' else '1 hour' end;
+end $$;
