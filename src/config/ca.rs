@@ -16,19 +16,25 @@ pub struct Ca {
 }
 
 impl Ca {
-    /// Takes PEM, or the path of a PEM file.
     pub(crate) fn take(settings: &mut Settings, may_name_a_file: bool) -> Result<Option<Self>> {
-        let Some(ca) = settings.optional::<String>("ca")?.filter(|ca| !ca.is_empty()) else { return Ok(None) };
-        let pem = match ca.contains("-----BEGIN") {
-            true => ca,
-            false if !may_name_a_file => {
-                return Err(settings.invalid("ca", "expected PEM: a tenant may not name a file"));
-            }
-            false => text::open(Path::new(&ca)).map_err(|error| settings.invalid("ca", format!("{error:#}")))?,
-        };
+        let Some(pem) = take_pem(settings, "ca", may_name_a_file)? else { return Ok(None) };
         match CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>() {
             Ok(certificates) if !certificates.is_empty() => Ok(Some(Self { pem, certificates })),
             _ => Err(settings.invalid("ca", "expected certificates in PEM")),
+        }
+    }
+}
+
+/// Takes PEM, or the path of a PEM file.
+pub(crate) fn take_pem(settings: &mut Settings, key: &str, may_name_a_file: bool) -> Result<Option<String>> {
+    match settings.optional::<String>(key)?.filter(|value| !value.is_empty()) {
+        None => Ok(None),
+        Some(pem) if pem.contains("-----BEGIN") => Ok(Some(pem)),
+        Some(_) if !may_name_a_file => Err(settings.invalid(key, "expected PEM: a tenant may not name a file")),
+        // An error repeats the path, and this is more likely a key that has lost its first line.
+        Some(path) if path.len() > 160 && !path.contains('.') => Err(settings.invalid(key, "expected PEM or a path")),
+        Some(path) => {
+            text::open(Path::new(&path)).map(Some).map_err(|error| settings.invalid(key, format!("{error:#}")))
         }
     }
 }

@@ -18,6 +18,7 @@ use ipnet::IpNet;
 use secrecy::SecretString;
 
 pub use ca::Ca;
+pub(crate) use ca::take_pem;
 pub use keys::Keys;
 pub use policy::Policy;
 pub(crate) use policy::Registration;

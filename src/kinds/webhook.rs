@@ -11,7 +11,7 @@ use secrecy::ExposeSecret;
 use sha2::Sha256;
 use uuid::Uuid;
 
-use super::http::{Client, Method, Reply, retry, wait};
+use super::http::{Endpoint, Method, Reply, retry, wait};
 use super::net::Net;
 use super::{Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
 use crate::config::Settings;
@@ -19,22 +19,36 @@ use crate::effect::{Outcome, Receipt, Scope};
 
 pub const KIND: Kind = Kind { name: "webhook", family: Family::Webhook, defaults: &[], open };
 
+const OWN_HEADERS: &[&str] = &["webhook-id", "webhook-signature", "webhook-timestamp"];
+/// More than is quoted, so that no secret in the quote is cut short before it is hidden.
+const KEPT_BYTES: usize = 8 << 10;
+
 struct Webhook {
-    client: Client,
+    endpoint: Endpoint,
+    /// How much of a reply's body is kept, to be quoted in an error.
+    keep: usize,
     /// More than one while a secret is being rotated.
     signers: Vec<Hmac<Sha256>>,
     dedupe_window: Duration,
 }
 
 fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
-    let client = Client::open(settings, net)?;
-    let signers = settings.secret("secret")?.expose_secret().split_whitespace().map(signer).collect::<Option<Vec<_>>>();
-    Ok(Box::new(Webhook {
-        signers: (signers.filter(|signers| !signers.is_empty()))
-            .ok_or_else(|| settings.invalid("secret", "expected whsec_ and then the key in base64"))?,
-        dedupe_window: settings.duration("dedupe_window")?,
-        client,
-    }))
+    let (mut endpoint, secret) = (Endpoint::open(settings, net, OWN_HEADERS)?, settings.secret("secret")?);
+    let secrets = secret.expose_secret().split_whitespace();
+    let signers = (secrets.clone().map(signer).collect::<Option<Vec<_>>>().filter(|signers| !signers.is_empty()))
+        .ok_or_else(|| settings.invalid("secret", "expected whsec_ and then the key in base64"))?;
+    secrets.for_each(|secret| endpoint.hide(secret.trim_start_matches("whsec_")));
+    // Many a webhook's address is its own secret.
+    let url = endpoint.client.url().clone();
+    url.path().split('/').filter(|segment| segment.len() >= 16).for_each(|segment| endpoint.hide(segment));
+
+    let dedupe_window = settings.duration("dedupe_window")?;
+    if !dedupe_window.is_zero() {
+        endpoint.client.dedupes();
+    }
+    // Tenants read their effects' errors, and a shared receiver's pages are not for them.
+    let keep = if net.is_for_tenants() { KEPT_BYTES } else { 0 };
+    Ok(Box::new(Webhook { endpoint, keep, signers, dedupe_window }))
 }
 
 fn signer(secret: &str) -> Option<Hmac<Sha256>> {
@@ -64,14 +78,14 @@ impl Sender for Webhook {
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a> {
         let (mut id, mut timestamp) = (Uuid::encode_buffer(), itoa::Buffer::new());
         let (id, timestamp) = (parcel.key.hyphenated().encode_lower(&mut id), timestamp.format(Utc::now().timestamp()));
-        let mut request = (self.client.request_to_url(Method::POST))
+        let mut request = (self.endpoint.client.request_to_url(Method::POST).keep(self.keep))
             .header("webhook-id", id)
             .header("webhook-timestamp", timestamp)
             .header("webhook-signature", &sign(&self.signers, id, timestamp, &parcel.payload));
         if let Some(traceparent) = &parcel.traceparent {
             request = request.header("traceparent", traceparent);
         }
-        self.client.prepare(request, parcel.payload.clone(), read).await
+        self.endpoint.prepare(request, parcel.payload.clone(), read).await
     }
 
     fn recovery(&self) -> Recovery {
@@ -80,23 +94,25 @@ impl Sender for Webhook {
 
     /// Another address may be another receiver, which never saw the key.
     async fn identity(&self) -> Result<&str, Outcome> {
-        Ok(self.client.url().as_str())
+        Ok(self.endpoint.client.url().as_str())
     }
 
     async fn check(&self) -> Result<(), String> {
-        self.client.check().await
+        self.endpoint.check().await
+    }
+
+    async fn probe(&self) -> Result<(), String> {
+        self.endpoint.probe().await
     }
 }
 
-/// Only the status is kept: a receiver's error page may echo the request, secrets and all.
 fn read(reply: Reply) -> Outcome {
-    let reason = || format!("HTTP {}", reply.status);
+    let reason = || Endpoint::reason(&reply);
     match reply.status.as_u16() {
         status @ 200..=299 => Outcome::Sent(Receipt::from_iter([("status", status)])),
         400 | 409 | 413 | 422 => Outcome::Refused(reason()),
         300..=399 | 401 | 403 | 404 | 410 => Outcome::Broken(reason()),
-        // A gateway's word: the receiver behind it may have had the request.
-        502 | 504 => Outcome::Unknown(reason()),
+        _ if reply.gateway().is_some() => Outcome::Unknown(reason()),
         429 | 503 => wait(reason(), reply.retry_after(), Scope::Destination),
         _ => retry(reason(), reply.retry_after()),
     }

@@ -19,7 +19,7 @@ async fn order_holds_across_retries_workers_a_relay_failover_and_a_purged_queue(
     let (mut requests, mut refused) = (0, HashSet::new());
     hook.answer(move |request| {
         requests += 1;
-        Reply::status(if requests % 25 == 0 && refused.insert(request.key().to_string()) { 503 } else { 200 })
+        Reply::status(if requests % 25 == 0 && refused.insert(request.key().to_string()) { 500 } else { 200 })
     });
     let lanes = effect("crm", json!({})).with_sql("lane", "(n % 8)::text");
     let mut keys = rig.enqueue_many(80, lanes.clone()).await;

@@ -51,7 +51,7 @@ async fn a_permanent_refusal_fails_at_once() {
 
 #[tokio::test]
 async fn other_errors_are_retried() {
-    assert_ends(&[408, 418, 429, 500, 503], "sent", 2).await;
+    assert_ends(&[408, 418, 429, 500], "sent", 2).await;
 }
 
 #[tokio::test]
@@ -61,7 +61,7 @@ async fn a_broken_destination_keeps_its_effects_until_it_is_mended() {
 
 #[tokio::test]
 async fn a_gateways_error_is_an_unknown_outcome() {
-    assert_ends(&[502, 504], "in_doubt", 1).await;
+    assert_ends(&[502, 503, 504, 520, 524], "in_doubt", 1).await;
 }
 
 #[tokio::test]

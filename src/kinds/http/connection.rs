@@ -1,150 +1,152 @@
-//! One HTTP/1.1 connection, used in the task of the effect that holds it. httparse does the parsing.
+//! One HTTP/1.1 connection of hyper's. It has no task of its own: the effect that holds it drives it.
 
-use std::io::{self, ErrorKind};
+use std::future::poll_fn;
+use std::io;
 use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use bytes::{Buf, Bytes};
+use anyhow::{Error, anyhow};
+use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::{OptionFuture, join, maybe_done, pending};
-use hyper::StatusCode;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Body, Incoming};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use rustls::AlertDescription::*;
+use tokio::task::coop::unconstrained;
 use tokio::time::timeout;
 
 use super::Reply;
+use super::watched::{Watched, Writes};
+use crate::effect::Outcome;
+use crate::kinds::net::Stream;
 
-const HEAD_LIMIT: u64 = 64 << 10;
-const BODY_LIMIT: u64 = 4 << 20;
-pub const MOST_HEADERS: usize = 128;
+/// The longest head, and how much of an unwanted body is read for the sake of using the connection again.
+const BUFFER_BYTES: usize = 64 << 10;
 /// The status has decided by then, and a body that dawdles must not turn it into a timeout.
 const BODY_TIMEOUT: Duration = Duration::from_secs(5);
 
-trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
-
-type Reader = BufReader<ReadHalf<Box<dyn Stream>>>;
-
 pub struct Connection {
-    reader: Reader,
-    writer: WriteHalf<Box<dyn Stream>>,
-}
-
-/// Where a reply's body ends (RFC 9112, section 6.3).
-#[derive(Clone, Copy, PartialEq)]
-enum End {
-    After(u64),
-    LastChunk,
-    Close,
+    sender: http1::SendRequest<Full<Bytes>>,
+    /// Reads and writes while it is polled. `None` once the connection has ended.
+    driver: Option<http1::Connection<TokioIo<Watched>, Full<Bytes>>>,
+    /// Why it ended, if no request was there to be told.
+    error: Option<hyper::Error>,
+    writes: Writes,
 }
 
 impl Connection {
-    pub(super) fn new(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Self {
-        let (reader, writer) = tokio::io::split(Box::new(stream) as Box<dyn Stream>);
-        Self { reader: BufReader::with_capacity(2048, reader), writer }
+    pub async fn new(stream: Box<dyn Stream>) -> hyper::Result<Box<Self>> {
+        let (stream, writes) = Watched::new(stream);
+        let (sender, driver) = http1::Builder::new().max_buf_size(BUFFER_BYTES).handshake(TokioIo::new(stream)).await?;
+        Ok(Box::new(Self { sender, driver: Some(driver), error: None, writes }))
     }
 
-    /// Whether the server has neither hung up nor spoken out of turn.
-    pub(super) fn is_quiet(&mut self) -> bool {
-        tokio::task::coop::unconstrained(self.reader.fill_buf()).now_or_never().is_none()
+    /// Whether it can take a request: the server has neither hung up nor spoken out of turn.
+    pub fn is_open(&mut self) -> bool {
+        unconstrained(poll_fn(|context| Poll::Ready(self.drive(context)))).now_or_never();
+        self.driver.is_some() && self.sender.is_ready() && self.writes.are_done()
     }
 
-    /// Sends a request. Gives the reply, and whether the connection can take another.
-    pub(super) async fn exchange(&mut self, mut request: impl Buf) -> io::Result<(Reply, bool)> {
+    /// Sends a request, and keeps up to `keep` bytes of the reply's body.
+    pub async fn exchange(&mut self, request: hyper::Request<Full<Bytes>>, keep: usize) -> Result<Reply, Outcome> {
         let began = Instant::now();
-        let mut write = pin!(maybe_done(async {
-            while request.has_remaining() {
-                self.writer.write_all(request.chunk()).await?;
-                request.advance(request.chunk().len());
+        // Before it writes, hyper looks whether the server has hung up, and then hands the request back.
+        let response = self.sender.try_send_request(request);
+        let (head, body) = match self.wait(response).await {
+            Ok(response) => response.into_parts(),
+            Err(error) if error.message().is_some() => {
+                let cause = self.error.take().unwrap_or(error.into_error());
+                return Err(failure(cause, |_| Outcome::Retry("the connection closed first".into())));
             }
-            self.writer.flush().await
-        }));
-        // A server may answer a large request before it has read it all.
-        let (mut reply, end, stays_open) = tokio::select! {
-            biased;
-            never = write.as_mut().then(|()| pending()) => never,
-            head = read_head(&mut self.reader) => head?,
+            Err(error) => return Err(failure(error.into_error(), |why| Outcome::Unknown(format!("no answer: {why}")))),
         };
-        reply.took = began.elapsed();
-        // A refusal stands as it is. A success counts only once the whole request has left.
-        let is_success = reply.status.is_success();
-        let rest = OptionFuture::from(is_success.then_some(write.as_mut()));
-        let (_, body) = join(rest, timeout(BODY_TIMEOUT, read_body(&mut self.reader, end))).await;
-        let is_written = match write.take_output() {
-            Some(Err(_)) if is_success => {
-                return Err(io::Error::other(format!("it hung up on the request, after an early {}", reply.status)));
-            }
-            written => matches!(written, Some(Ok(()))),
+        let mut reply = Reply {
+            status: head.status,
+            headers: head.headers,
+            body: Bytes::new(),
+            is_whole: true,
+            took: began.elapsed(),
         };
-        let Ok(Ok(body)) = body else { return Ok((reply, false)) };
-        reply.body = body.into();
-        Ok((reply, is_written && stays_open && end != End::Close))
-    }
-}
-
-/// Reads the head of the final reply, passing over any such as `100 Continue`.
-async fn read_head(reader: &mut Reader) -> io::Result<(Reply, End, bool)> {
-    let mut reader = reader.take(HEAD_LIMIT);
-    loop {
-        let mut head = Vec::with_capacity(256);
-        while !head.ends_with(b"\n\r\n") && !head.ends_with(b"\n\n") {
-            if reader.read_until(b'\n', &mut head).await? == 0 {
-                let why = if reader.limit() == 0 { "the reply's head is too long" } else { "the connection closed" };
-                return Err(io::Error::other(why));
-            }
+        if !body.is_end_stream() {
+            let mut kept = Vec::new();
+            reply.is_whole = timeout(BODY_TIMEOUT, self.read_body(body, keep, &mut kept)).await.unwrap_or(false);
+            reply.body = kept.into();
         }
-        let (status, end, stays_open) = parse_head(&head).ok_or_else(|| io::Error::other("the reply is not HTTP"))?;
-        if !status.is_informational() {
-            return Ok((Reply { status, head, body: Bytes::new(), took: Duration::ZERO }, end, stays_open));
+        // A server may answer a large request before it has read it all. Its refusal stands, but not its success.
+        if reply.status.is_success() && !poll_fn(|context| self.poll_written(context)).await {
+            let why = format!("no answer: it hung up on the request, after an early {}", reply.status);
+            return Err(Outcome::Unknown(why));
         }
+        Ok(reply)
     }
-}
 
-fn parse_head(head: &[u8]) -> Option<(StatusCode, End, bool)> {
-    let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
-    let mut parsed = httparse::Response::new(&mut headers);
-    parsed.parse(head).ok().filter(httparse::Status::is_complete)?;
-    let status = StatusCode::from_u16(parsed.code?).ok()?;
-    let words = |name: &'static str| {
-        let named = parsed.headers.iter().filter(move |header| header.name.eq_ignore_ascii_case(name));
-        named.flat_map(|header| header.value.split(|byte| *byte == b',')).map(<[u8]>::trim_ascii)
-    };
-    let mut lengths = words("content-length").map(|word| str::from_utf8(word).ok()?.parse().ok());
-    let end = match (words("transfer-encoding").next_back(), lengths.next()) {
-        _ if matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) => End::After(0),
-        (Some(coding), _) if coding.eq_ignore_ascii_case(b"chunked") => End::LastChunk,
-        (None, Some(Some(length))) if lengths.all(|other| other == Some(length)) => End::After(length),
-        _ => End::Close,
-    };
-    let closes = words("connection").any(|word| word.eq_ignore_ascii_case(b"close"));
-    Some((status, end, parsed.version == Some(1) && !closes))
-}
-
-async fn read_body(reader: &mut Reader, end: End) -> io::Result<Vec<u8>> {
-    let (mut reader, mut body) = (reader.take(BODY_LIMIT), Vec::new());
-    match end {
-        End::After(length) => read_exactly(&mut reader, length, &mut body).await?,
-        // Many servers hang up without ending TLS first. A kind cannot take half of a JSON reply for the whole.
-        End::Close => drop(reader.read_to_end(&mut body).await),
-        End::LastChunk => loop {
-            let mut line = Vec::new();
-            reader.read_until(b'\n', &mut line).await?;
-            let Ok(httparse::Status::Complete((_, length))) = httparse::parse_chunk_size(&line) else {
-                return Err(ErrorKind::InvalidData.into());
-            };
-            read_exactly(&mut reader, length, &mut body).await?;
-            // An empty line ends each chunk. After the last, it may follow trailers.
-            while reader.read_until(b'\n', &mut line).await? > 2 {}
-            if length == 0 {
+    /// Gives whether `kept` is the whole body.
+    async fn read_body(&mut self, mut body: Incoming, keep: usize, kept: &mut Vec<u8>) -> bool {
+        let mut length = 0;
+        while let Some(frame) = self.wait(body.frame()).await {
+            let Ok(frame) = frame else { return false };
+            let data = frame.into_data().unwrap_or_default();
+            kept.extend(&data[..data.len().min(keep - kept.len())]);
+            length += data.len();
+            if length > keep.max(BUFFER_BYTES) {
+                self.driver = None;
                 break;
             }
-        },
+        }
+        length <= keep
     }
-    if reader.limit() > 0 { Ok(body) } else { Err(ErrorKind::FileTooLarge.into()) }
+
+    fn poll_written(&mut self, context: &mut Context<'_>) -> Poll<bool> {
+        if !self.writes.are_done() {
+            self.drive(context);
+        }
+        let is_under_way = !self.writes.are_done() && !self.writes.have_failed() && self.driver.is_some();
+        if is_under_way { Poll::Pending } else { Poll::Ready(self.writes.are_done()) }
+    }
+
+    /// Waits for something that only the driver can bring about, and which therefore needs no wake-up of its own.
+    async fn wait<T>(&mut self, result: impl Future<Output = T>) -> T {
+        let mut result = pin!(unconstrained(result));
+        poll_fn(|context| {
+            self.drive(context);
+            result.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        })
+        .await
+    }
+
+    fn drive(&mut self, context: &mut Context<'_>) {
+        if let Some(Poll::Ready(end)) = self.driver.as_mut().map(|driver| driver.poll_unpin(context)) {
+            (self.driver, self.error) = (None, end.err());
+        }
+    }
 }
 
-async fn read_exactly(reader: impl AsyncRead + Unpin, length: u64, body: &mut Vec<u8>) -> io::Result<()> {
-    let read = reader.take(length).read_to_end(body).await?;
-    if read as u64 == length { Ok(()) } else { Err(ErrorKind::UnexpectedEof.into()) }
+/// In TLS 1.3 a server turns a client's certificate down only after the handshake, and then has read no request.
+fn failure(error: hyper::Error, otherwise: impl FnOnce(Error) -> Outcome) -> Outcome {
+    let why = match &error {
+        error if error.is_incomplete_message() => anyhow!("the connection closed"),
+        error if error.is_parse_too_large() => anyhow!("the reply's head is too long"),
+        error if error.is_parse() => anyhow!("the reply is not HTTP"),
+        _ => Error::new(error),
+    };
+    let alert = why.chain().find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref());
+    match alert {
+        Some(rustls::Error::AlertReceived(
+            alert @ (CertificateRequired
+            | BadCertificate
+            | UnsupportedCertificate
+            | CertificateRevoked
+            | CertificateExpired
+            | CertificateUnknown
+            | UnknownCA
+            | AccessDenied
+            | HandshakeFailure
+            | DecryptError),
+        )) => Outcome::Broken(format!("the server wants a `client_cert` that it trusts (TLS alert {alert:?})")),
+        _ => otherwise(anyhow!("{}", why.root_cause())),
+    }
 }
 
 #[cfg(test)]

@@ -1,83 +1,119 @@
 //! HTTP for the kinds that speak it: connect first, write after the claim, and never repeat a request.
 //!
-//! General clients hide the connection, follow redirects and retry. Even hyper's bare one spends a task, channels and
-//! 16 KiB on each connection, which came to a fifth of a worker's time.
+//! General clients hide the connection, follow redirects and retry, so this one is made of hyper's bare connections.
 
 mod connection;
+mod endpoint;
+mod multipart;
+mod oauth;
 mod reply;
 mod request;
+mod route;
 mod token;
+mod watched;
 
 use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use bytes::{Buf, Bytes};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use http_body_util::Full;
 pub use hyper::Method;
-use hyper::header::{CONTENT_TYPE, HOST, HeaderMap, HeaderValue, IntoHeaderName, USER_AGENT};
-use url::{Host, Position, Url};
+use hyper::Uri;
+use hyper::header::{CONTENT_TYPE, HOST, HeaderMap, HeaderValue, IntoHeaderName, PROXY_AUTHORIZATION, USER_AGENT};
+use url::{Position, Url};
 
-use super::net::{Net, Tls};
+use super::net::Net;
 use super::pool::Pool;
 use super::{Prepared, Ready};
 use crate::config::Settings;
 use crate::effect::Outcome;
 use connection::Connection;
+pub use endpoint::Endpoint;
+pub use multipart::Multipart;
+pub use oauth::OAuth;
 pub use reply::{Reply, retry, wait};
 pub use request::Request;
+use route::{Access, EXPECTED_URL, Route};
 pub use token::Token;
 
-/// A server that closes an idle connection just as we write makes an unknown outcome, so stay under any keep-alive.
+/// Under any server's keep-alive.
 const IDLE: Duration = Duration::from_secs(1);
+const LONGEST_IDLE: Duration = Duration::from_secs(300);
+
+/// How much of a reply's body is kept, unless the request says otherwise. A tenant's server gets less room.
+const KEPT_OF_SEND: usize = 128 << 10;
+const KEPT_OF_FETCH: usize = 4 << 20;
+const KEPT_OF_TENANTS_FETCH: usize = 1 << 20;
 
 /// Connections to one provider.
 pub struct Client {
     url: Url,
+    /// `url` as a request names it.
+    target: Option<Uri>,
+    /// The start of `url`, if a request must name it.
+    origin: String,
     /// What every path begins with.
     base: String,
-    host: Host,
-    port: u16,
-    /// What every request carries, and the same as lines.
+    /// What every request carries.
     headers: HeaderMap,
-    lines: Vec<u8>,
-    tls: Option<Tls>,
-    net: Net,
-    pool: Pool<Connection>,
+    route: Route,
+    pool: Pool<Box<Connection>>,
 }
 
 impl Client {
-    /// Takes the settings `url` and `ca`.
+    /// Takes the settings `url`, `proxy`, `ca` and `client_cert`.
     pub fn open(settings: &mut Settings, net: &Net) -> Result<Self> {
-        let url: Url = settings.required("url")?;
-        let (Some(host), Some(port), "http" | "https") = (url.host(), url.port_or_known_default(), url.scheme()) else {
-            return Err(settings.invalid("url", "expected http:// or https://"));
-        };
+        let url = take_url(settings, "url")?;
         if !url.username().is_empty() || url.password().is_some() {
             return Err(settings.invalid("url", "a user or password in the address would not be sent"));
         }
-        let ca = net.take_ca(settings)?;
-        let authority = url[Position::BeforeHost..Position::AfterPort].to_owned();
-        let client = Self {
+        Self::open_at(&url, settings, net)
+    }
+
+    /// A client for an address that no setting names.
+    pub fn to(url: &Url, net: &Net) -> Result<Self> {
+        Self::new(url, Access::new(net))
+    }
+
+    /// A client for another address of the same provider, with the same proxy and certificates and none of the headers.
+    pub fn at(&self, url: &Url) -> Result<Self> {
+        Self::new(url, self.route.access.clone())
+    }
+
+    fn open_at(url: &Url, settings: &mut Settings, net: &Net) -> Result<Self> {
+        let access = Access::take(settings, net)?;
+        if access.trust.client_cert().is_some() && url.scheme() != "https" {
+            return Err(settings.invalid("client_cert", "it needs a `url` that begins with https://"));
+        }
+        Self::new(url, access)
+    }
+
+    fn new(url: &Url, access: Access) -> Result<Self> {
+        let route = Route::new(url, access)?;
+        let authority = &url[Position::BeforeHost..Position::AfterPort];
+        let origin = if route.is_forwarded() { format!("http://{authority}") } else { String::new() };
+        // With room for a request's own.
+        let mut headers = HeaderMap::with_capacity(8);
+        headers.insert(HOST, authority.try_into()?);
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(USER_AGENT, HeaderValue::from_static(concat!("sendonce/", env!("CARGO_PKG_VERSION"))));
+        headers.extend(route.proxy_login().map(|login| (PROXY_AUTHORIZATION, login)));
+        Ok(Self {
+            target: request::target(&origin, &url[Position::BeforePath..Position::AfterQuery]),
             base: url.path().trim_end_matches('/').into(),
-            host: host.to_owned(),
-            port,
-            headers: HeaderMap::new(),
-            lines: Vec::new(),
-            tls: (url.scheme() == "https").then(|| Tls::new(ca)).transpose()?,
-            net: net.clone(),
-            pool: Pool::new(IDLE),
-            url,
-        };
-        (client.with(HOST, &authority)?.with(CONTENT_TYPE, "application/json")?)
-            .with(USER_AGENT, concat!("sendonce/", env!("CARGO_PKG_VERSION")))
+            pool: Pool::with_spares(IDLE, LONGEST_IDLE, |connection| connection.is_open()),
+            url: url.clone(),
+            origin,
+            headers,
+            route,
+        })
     }
 
     /// Sets a header for every request.
     pub fn with(mut self, name: impl IntoHeaderName, value: &str) -> Result<Self> {
         self.headers.insert(name, HeaderValue::try_from(value)?);
-        let lines =
-            self.headers.iter().flat_map(|(name, value)| [name.as_ref(), b": ".as_slice(), value.as_bytes(), b"\r\n"]);
-        self.lines = lines.flatten().copied().collect();
         Ok(self)
     }
 
@@ -86,10 +122,20 @@ impl Client {
         self.with("authorization", &format!("{scheme} {}", token.expose()))
     }
 
+    /// Has every request carry a Basic login.
+    pub fn basic(self, user: &str, password: &str) -> Result<Self> {
+        self.with("authorization", &format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))))
+    }
+
     /// Puts requests below an API's own path, such as `/api`, which the `url` may already end in.
     pub fn below(mut self, api: &str) -> Self {
         self.base = [self.base.strip_suffix(api).unwrap_or(&self.base), api].concat();
         self
+    }
+
+    /// Says that the provider ignores repeats, so that an idle connection is worth trying at any age.
+    pub fn dedupes(&self) {
+        self.pool.expect(LONGEST_IDLE);
     }
 
     /// The destination's `url`, which may hold a secret.
@@ -99,12 +145,12 @@ impl Client {
 
     /// Begins a JSON request to `path` below the destination's `url`.
     pub fn request(&self, method: Method, path: &str) -> Request {
-        Request::new(method, &[&self.base, path].concat(), &self.lines)
+        Request::new(method, request::target(&self.origin, &[&self.base, path].concat()), self.headers.clone())
     }
 
     /// Begins a JSON request to the destination's `url` itself, with its query.
     pub fn request_to_url(&self, method: Method) -> Request {
-        Request::new(method, &self.url[Position::BeforePath..Position::AfterQuery], &self.lines)
+        Request::new(method, self.target.clone(), self.headers.clone())
     }
 
     /// Connects, and leaves the write to the barrier. `read` says what the reply means.
@@ -114,71 +160,89 @@ impl Client {
         body: Bytes,
         read: impl FnOnce(Reply) -> Outcome + Send + 'a,
     ) -> Prepared<'a> {
-        match self.line_up(request, body).await {
-            Ok((connection, request)) => Prepared::Ready(Box::new(Call { client: self, connection, request, read })),
+        match self.line_up(request, body, KEPT_OF_SEND).await {
+            Ok(call) => Prepared::Ready(Box::new((call, read))),
             Err(outcome) => Prepared::Stopped(outcome),
         }
     }
 
     /// Makes a request that changes nothing, and so needs no barrier.
     pub async fn fetch(&self, request: Request) -> Result<Reply, Outcome> {
-        let (connection, request) = self.line_up(request, Bytes::new()).await?;
-        self.exchange(connection, request).await.map_err(|outcome| Outcome::Retry(outcome.into_reason()))
+        self.fetch_with(request, Bytes::new()).await
+    }
+
+    /// The same with a body, such as an upload that nobody sees until a message names it.
+    pub async fn fetch_with(&self, request: Request, body: Bytes) -> Result<Reply, Outcome> {
+        let keep = if self.route.access.net.is_for_tenants() { KEPT_OF_TENANTS_FETCH } else { KEPT_OF_FETCH };
+        self.line_up(request, body, keep).await?.make().await.map_err(|outcome| match outcome {
+            Outcome::Unknown(reason) => Outcome::Retry(reason),
+            other => other,
+        })
     }
 
     /// Tries to connect, and says why it cannot.
     pub async fn check(&self) -> Result<(), String> {
-        self.connect().await.map(drop)
+        self.route.connect().await.map(drop)
     }
 
-    async fn connect(&self) -> Result<Connection, String> {
-        let connect = async {
-            let stream = self.net.connect(&self.host, self.port).await?;
-            std::io::Result::Ok(match &self.tls {
-                Some(tls) => Connection::new(tls.connect(&self.host, stream).await?),
-                None => Connection::new(stream),
-            })
-        };
-        connect.await.map_err(|error| format!("cannot connect to {}:{}: {error}", self.host, self.port))
-    }
-
-    async fn line_up(&self, request: Request, body: Bytes) -> Result<(Connection, impl Buf + Send + use<>), Outcome> {
+    async fn line_up(&self, request: Request, body: Bytes, keep: usize) -> Result<Call<'_>, Outcome> {
         let unsound =
             || Outcome::Refused("cannot form the request: its path or a header holds a stray character".into());
-        let request = request.finish(body).ok_or_else(unsound)?;
-        while let Some(mut connection) = self.pool.take() {
-            if connection.is_quiet() {
-                return Ok((connection, request));
+        let (keep, request) = (request.keep.unwrap_or(keep), request.finish(body).ok_or_else(unsound)?);
+        let connection = loop {
+            match self.pool.take() {
+                Some(mut connection) => {
+                    if connection.is_open() {
+                        break connection;
+                    }
+                }
+                // Boxed, so that the usual way through does not carry room for a TLS handshake.
+                None => break Box::pin(self.route.connect()).await.map_err(Outcome::Broken)?,
             }
-        }
-        // Boxed, so that the usual way through does not carry room for a TLS handshake.
-        Ok((Box::pin(self.connect()).await.map_err(Outcome::Broken)?, request))
+        };
+        Ok(Call { client: self, connection, request, keep })
     }
 
-    async fn exchange(&self, mut connection: Connection, request: impl Buf) -> Result<Reply, Outcome> {
-        // It has waited for the claim since it was last looked at.
-        if !connection.is_quiet() {
-            return Err(Outcome::Retry("the connection closed first".into()));
-        }
-        let exchanged = connection.exchange(request).await;
-        let (reply, is_reusable) = exchanged.map_err(|error| Outcome::Unknown(format!("no answer: {error}")))?;
-        if is_reusable {
+    fn put_back(&self, mut connection: Box<Connection>, reply: &Reply) {
+        // Some proxies hang up after each reply without saying so.
+        let is_kept_alive = || reply.header("connection").is_some_and(|word| word.eq_ignore_ascii_case("keep-alive"));
+        if connection.is_open() && (!self.route.is_forwarded() || is_kept_alive()) {
+            if let Some(patience) = reply.keep_alive() {
+                self.pool.expect(patience);
+            }
             self.pool.put(connection);
         }
-        Ok(reply)
     }
 }
 
-struct Call<'a, B, R> {
+fn take_url(settings: &mut Settings, key: &str) -> Result<Url> {
+    let url: Url = settings.required(key)?;
+    if matches!(url.scheme(), "http" | "https") { Ok(url) } else { Err(settings.invalid(key, EXPECTED_URL)) }
+}
+
+/// A request that has its connection.
+struct Call<'a> {
     client: &'a Client,
-    connection: Connection,
-    request: B,
-    read: R,
+    connection: Box<Connection>,
+    request: hyper::Request<Full<Bytes>>,
+    keep: usize,
+}
+
+impl Call<'_> {
+    async fn make(mut self) -> Result<Reply, Outcome> {
+        let reply = self.connection.exchange(self.request, self.keep).await?;
+        self.client.put_back(self.connection, &reply);
+        match reply.status.as_u16() {
+            407 => Err(Outcome::Broken(format!("HTTP {}", reply.status))),
+            _ => Ok(reply),
+        }
+    }
 }
 
 #[async_trait]
-impl<B: Buf + Send, R: FnOnce(Reply) -> Outcome + Send> Ready for Call<'_, B, R> {
+impl<R: FnOnce(Reply) -> Outcome + Send> Ready for (Call<'_>, R) {
     async fn send(self: Box<Self>) -> Outcome {
-        self.client.exchange(self.connection, self.request).await.map_or_else(|outcome| outcome, self.read)
+        let (call, read) = *self;
+        call.make().await.map_or_else(|outcome| outcome, read)
     }
 }

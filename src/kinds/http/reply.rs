@@ -3,20 +3,22 @@
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use hyper::StatusCode;
+use hyper::{HeaderMap, StatusCode};
 use serde::de::DeserializeOwned;
 
-use super::connection::MOST_HEADERS;
 use crate::effect::{Outcome, Scope};
 
 /// A mistake in a reply must not stop a destination for good. If the wait was meant, it is asked for again.
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
 
-/// A provider's answer. The body is empty if it could not be read.
+/// A provider's answer.
 pub struct Reply {
     pub status: StatusCode,
-    pub(super) head: Vec<u8>,
+    pub(super) headers: HeaderMap,
+    /// As much of the body as came in time and was to be kept.
     pub body: Bytes,
+    /// Whether that is all of it.
+    pub is_whole: bool,
     /// How long the status took to come.
     pub took: Duration,
 }
@@ -27,9 +29,13 @@ impl Reply {
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
-        let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
-        httparse::Response::new(&mut headers).parse(&self.head).ok()?;
-        str::from_utf8(headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?.value).ok()
+        str::from_utf8(self.headers.get(name)?.as_bytes()).ok()
+    }
+
+    /// How long the server says that it leaves an idle connection open.
+    pub(super) fn keep_alive(&self) -> Option<Duration> {
+        let seconds = self.header("keep-alive")?.split(',').find_map(|word| word.trim().strip_prefix("timeout="))?;
+        seconds.parse().ok().map(Duration::from_secs)
     }
 
     /// The wait that `Retry-After` asks for, in seconds or as a date.
@@ -41,11 +47,23 @@ impl Reply {
         }
     }
 
+    /// An unknown outcome, if the status is one that a gateway gives after it has passed the request on.
+    ///
+    /// Envoy and Heroku answer 503 when the server behind them hangs up. 520 and 524 are Cloudflare's.
+    pub fn gateway(&self) -> Option<Outcome> {
+        let is_gateways = match self.status.as_u16() {
+            503 => self.header("retry-after").is_none(),
+            status => matches!(status, 502 | 504 | 520 | 524),
+        };
+        is_gateways.then(|| Outcome::Unknown(format!("HTTP {}", self.status)))
+    }
+
     /// What the status alone means, when the body is not the provider's: a proxy's page, say, or nothing.
     pub fn unreadable(&self) -> Outcome {
         let reason = format!("HTTP {}, without the provider's answer", self.status);
         match self.status.as_u16() {
             429 => wait(reason, self.retry_after(), Scope::Destination),
+            503 if self.gateway().is_none() => wait(reason, self.retry_after(), Scope::Destination),
             408 => Outcome::Retry(reason),
             400 | 413 | 422 => Outcome::Refused(reason),
             300..=499 => Outcome::Broken(reason),

@@ -13,11 +13,16 @@ pub struct Token(SecretString);
 impl Token {
     /// Takes the setting `token`.
     pub fn take(settings: &mut Settings) -> Result<Self> {
-        let token = settings.secret("token")?;
+        Self::take_from(settings, "token")
+    }
+
+    /// Takes a token that goes by another name.
+    pub fn take_from(settings: &mut Settings, key: &str) -> Result<Self> {
+        let token = settings.secret(key)?;
         // A token read from a file often brings its line end along.
         let token = token.expose_secret().trim();
         if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(settings.invalid("token", "expected the token alone, in ASCII and without spaces"));
+            return Err(settings.invalid(key, "expected the token alone, in ASCII and without spaces"));
         }
         Ok(Self(token.into()))
     }
@@ -28,10 +33,19 @@ impl Token {
 
     /// A provider's words, made fit to keep: short, on one line, and without the token, which a proxy may echo.
     pub fn quote(&self, words: &str) -> String {
-        // An echoed address has its punctuation escaped, so the token's longer stretches are looked for too.
-        let stretches = self.expose().split(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_');
-        let secrets = std::iter::once(self.expose()).chain(stretches.filter(|stretch| stretch.len() >= 12));
-        let words = secrets.fold(words.to_owned(), |words, secret| words.replace(secret, "[token]"));
-        words.chars().take(QUOTE_LIMIT).map(|c| if c.is_control() { ' ' } else { c }).collect()
+        quote(&hide(words.to_owned(), self.expose()))
     }
+}
+
+/// Takes a secret out of somebody else's words.
+pub(super) fn hide(words: String, secret: &str) -> String {
+    // An echo may have its punctuation escaped, so the secret's longer stretches are looked for too.
+    let stretches = secret.split(|c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_');
+    let forms = std::iter::once(secret).chain(stretches.filter(|stretch| stretch.len() >= 12));
+    forms.fold(words, |words, form| if words.contains(form) { words.replace(form, "[token]") } else { words })
+}
+
+/// The start of somebody else's words, on one line.
+pub(super) fn quote(words: &str) -> String {
+    words.chars().take(QUOTE_LIMIT).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

@@ -28,10 +28,11 @@ impl Api for Webhook {
         let statuses = [
             (Meaning::Refused, &[400, 409, 413, 422][..]),
             (Meaning::Broken, &[301, 401, 403, 404, 410]),
-            (Meaning::Retry, &[429, 500, 503]),
-            (Meaning::Unknown, &[502, 504]),
+            (Meaning::Retry, &[429, 500]),
+            (Meaning::Unknown, &[502, 503, 504, 520, 524]),
         ];
-        let mut errors = vec![(Meaning::Wait, Reply::status(429).header("retry-after", "2"))];
+        let mut errors =
+            Vec::from([429, 503].map(|status| (Meaning::Wait, Reply::status(status).header("retry-after", "2"))));
         for (meaning, statuses) in statuses {
             errors.extend(statuses.iter().map(|status| (meaning, Reply::status(*status).body(WEBHOOK_SECRET))));
         }

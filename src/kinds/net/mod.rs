@@ -1,22 +1,38 @@
 //! Connections to providers. Every kind dials through here.
 
+mod proxy;
+mod tls;
+
+use std::future::ready;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::FutureExt;
+use hyper::Uri;
+use hyper_util::client::legacy::connect::HttpConnector;
 use ipnet::IpNet;
-use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{ClientConfig, crypto};
-use rustls_platform_verifier::Verifier;
+use rustls::pki_types::CertificateDer;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, lookup_host};
-use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
+use tower::{ServiceExt, service_fn};
 use url::Host;
 
 use super::private;
 use crate::config::{Ca, Settings};
+pub(super) use proxy::{Proxies, Proxy};
+pub use tls::{Tls, Trust};
+
+/// How long one address has to answer before the next is tried beside it (RFC 8305).
+const HEAD_START: Duration = Duration::from_millis(250);
+/// TCP probes keep a firewall from forgetting an idle connection, and soon find out if the other end has.
+const PROBE_EVERY: Duration = Duration::from_secs(1);
+
+/// A connection, whether plain, encrypted or tunnelled.
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 /// The network as a destination may see it.
 #[derive(Clone, Default)]
@@ -29,6 +45,11 @@ impl Net {
     /// The public internet and `allowed`, and no files.
     pub(crate) fn for_tenants(allowed: &[IpNet]) -> Self {
         Self { guard: Some(allowed.into()) }
+    }
+
+    /// Whether the destination is a tenant's own.
+    pub fn is_for_tenants(&self) -> bool {
+        self.guard.is_some()
     }
 
     /// Refuses a host that is known to be private. One that does not resolve now is judged when it is dialled.
@@ -53,52 +74,26 @@ impl Net {
 
     /// Dials the very addresses that it has judged, so a name cannot change its meaning in between.
     pub async fn connect(&self, host: &Host, port: u16) -> io::Result<TcpStream> {
-        let stream = dial(&self.resolve(host, port).await?).await?;
-        stream.set_nodelay(true)?;
-        Ok(stream)
+        dial(self.resolve(host, port).await?).await
     }
 
     /// Takes the setting `ca`: more certificates to trust, as PEM or as the path of a PEM file.
     pub fn take_ca(&self, settings: &mut Settings) -> Result<Vec<CertificateDer<'static>>> {
-        Ok(Ca::take(settings, self.guard.is_none())?.map(|ca| ca.certificates).unwrap_or_default())
+        Ok(Ca::take(settings, !self.is_for_tenants())?.map(|ca| ca.certificates).unwrap_or_default())
     }
 }
 
-/// Tries each address in turn. One that is silent, as unrouted IPv6 is, must leave time for the others.
-async fn dial(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-    let (last, others) = addresses.split_last().ok_or(io::ErrorKind::NotFound)?;
-    for address in others {
-        if let Ok(Ok(stream)) = tokio::time::timeout(Duration::from_secs(3), TcpStream::connect(address)).await {
-            return Ok(stream);
-        }
-    }
-    TcpStream::connect(last).await
-}
-
-/// TLS that trusts the system's certificates and a destination's own.
-#[derive(Clone)]
-pub struct Tls(TlsConnector);
-
-impl Tls {
-    pub fn new(ca: Vec<CertificateDer<'static>>) -> Result<Self> {
-        // Reading the system's certificates takes milliseconds, and there may be thousands of destinations.
-        static SYSTEM: OnceLock<Tls> = OnceLock::new();
-        let is_system = ca.is_empty();
-        if let Some(tls) = SYSTEM.get().filter(|_| is_system) {
-            return Ok(tls.clone());
-        }
-        let provider = Arc::new(crypto::aws_lc_rs::default_provider());
-        let config = ClientConfig::builder_with_provider(provider.clone())
-            .with_safe_default_protocol_versions()?
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Verifier::new_with_extra_roots(ca, provider)?))
-            .with_no_client_auth();
-        let tls = Self(Arc::new(config).into());
-        Ok(if is_system { SYSTEM.get_or_init(|| tls).clone() } else { tls })
-    }
-
-    pub async fn connect(&self, host: &Host, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
-        self.0.connect(ServerName::try_from(bare(host)).map_err(io::Error::other)?, stream).await
+/// Races the addresses, since one may be silent, as unrouted IPv6 is.
+async fn dial(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let resolver = service_fn(move |_| ready(io::Result::Ok(addresses.clone().into_iter())));
+    let mut connector = HttpConnector::new_with_resolver(resolver);
+    connector.set_connection_attempt_delay(Some(HEAD_START));
+    connector.set_keepalive(Some(PROBE_EVERY));
+    connector.set_nodelay(true);
+    // The name only makes the connector ask the resolver above.
+    match connector.oneshot(Uri::from_static("http://resolved")).boxed().await {
+        Ok(stream) => Ok(stream.into_inner()),
+        Err(error) => Err(io::Error::other(anyhow::Error::new(error).root_cause().to_string())),
     }
 }
 
@@ -107,6 +102,15 @@ pub fn bare(host: &Host) -> String {
     match host {
         Host::Ipv6(address) => address.to_string(),
         other => other.to_string(),
+    }
+}
+
+/// Whether a host is this machine, by its very name.
+pub fn is_loopback(host: &Host) -> bool {
+    match host {
+        Host::Domain(name) => name == "localhost",
+        Host::Ipv4(address) => address.is_loopback(),
+        Host::Ipv6(address) => address.to_canonical().is_loopback(),
     }
 }
 
@@ -124,6 +128,6 @@ mod tests {
         let (silent, open) = (socket.listen(0).unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
         let addresses = [silent.local_addr().unwrap(), open.local_addr().unwrap()];
         let _filler = TcpStream::connect(addresses[0]).await.unwrap();
-        assert_eq!(dial(&addresses).await.unwrap().peer_addr().unwrap(), addresses[1]);
+        assert_eq!(dial(addresses.into()).await.unwrap().peer_addr().unwrap(), addresses[1]);
     }
 }

@@ -1,0 +1,172 @@
+//! A server that could be anybody's, and so takes any login: `headers`, a user in the URL, or `oauth`.
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
+use percent_encoding::percent_decode_str;
+use secrecy::{ExposeSecret, SecretString};
+
+use super::token::{hide, quote};
+use super::{Client, Method, OAuth, Reply, Request, take_url};
+use crate::config::Settings;
+use crate::effect::Outcome;
+use crate::kinds::Prepared;
+use crate::kinds::net::Net;
+
+/// They say where a request ends or how it travels.
+const FRAMING: &[&str] =
+    &["connection", "content-length", "expect", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"];
+/// A shorter secret may be part of any word, where hiding it would give it away.
+const SHORTEST_HIDDEN: usize = 6;
+
+pub struct Endpoint {
+    pub client: Client,
+    oauth: Option<OAuth>,
+    /// The headers that the destination sets.
+    names: Vec<HeaderName>,
+    /// What is taken out of each reply, since a server may echo the request.
+    secrets: Vec<SecretString>,
+}
+
+impl Endpoint {
+    /// Takes the settings of a [`Client`], and `headers` and `oauth`. `reserved` are headers that the kind sets.
+    pub fn open(settings: &mut Settings, net: &Net, reserved: &[&str]) -> Result<Self> {
+        let url = take_url(settings, "url")?;
+        let client = Client::open_at(&url, settings, net)?;
+        let oauth = OAuth::take_with(settings, client.route.access.clone())?;
+        let mut endpoint = Self { client, oauth, names: Vec::new(), secrets: Vec::new() };
+
+        let mut headers = settings.section("headers")?;
+        for key in headers.keys() {
+            let value: String = headers.required(&key)?;
+            let is_reserved = reserved.iter().any(|name| name.eq_ignore_ascii_case(&key));
+            let set = if is_reserved { Err("sendonce sets it") } else { endpoint.set(&key, value.trim()) };
+            set.map_err(|why| headers.invalid(&key, why))?;
+        }
+        let two_logins = "give only one of a user in `url`, `oauth` and an Authorization header";
+        if !url.username().is_empty() || url.password().is_some() {
+            let [user, password] = [url.username(), url.password().unwrap_or_default()]
+                .map(|text| percent_decode_str(text).decode_utf8_lossy());
+            let login = format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")));
+            endpoint.set("authorization", &login).map_err(|_| settings.invalid("url", two_logins))?;
+            // Some APIs take their key as the user.
+            endpoint.hide(if password.is_empty() { &user } else { &password });
+        }
+        if endpoint.oauth.is_some() && endpoint.names.contains(&AUTHORIZATION) {
+            return Err(settings.invalid("oauth", two_logins));
+        }
+        url.query_pairs().filter(|(name, _)| !name.ends_with("version")).for_each(|(_, value)| endpoint.hide(&value));
+        Ok(endpoint)
+    }
+
+    /// Checks a header that a setting or a message gives.
+    pub fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), &'static str> {
+        let name = HeaderName::try_from(name).map_err(|_| "not a header's name")?;
+        if FRAMING.contains(&name.as_str()) || name == "host" || name.as_str().starts_with("proxy-") {
+            return Err("sendonce sets it");
+        }
+        Ok((name, value.try_into().map_err(|_| "it holds a line break or another control character")?))
+    }
+
+    fn set(&mut self, name: &str, text: &str) -> Result<(), &'static str> {
+        let (name, value) = Self::header(name, text)?;
+        if self.names.contains(&name) {
+            return Err("it is given twice");
+        }
+        // Answers mention these values for reasons of their own.
+        let is_public = |word| name.as_str().ends_with(word);
+        if !["accept", "content-type", "language", "user-agent", "version"].into_iter().any(is_public) {
+            self.hide(text.rsplit(' ').next().filter(|_| name == AUTHORIZATION).unwrap_or(text));
+        }
+        self.client.headers.insert(&name, value);
+        self.names.push(name);
+        Ok(())
+    }
+
+    /// Keeps one more secret out of replies.
+    pub fn hide(&mut self, secret: &str) {
+        self.secrets.extend((secret.len() >= SHORTEST_HIDDEN).then(|| secret.into()));
+    }
+
+    /// Whether the destination sets this header.
+    pub fn sets(&self, name: &HeaderName) -> bool {
+        self.names.contains(name)
+    }
+
+    /// The address and all of the login, which together name an account.
+    pub fn account(&self) -> SecretString {
+        let Self { client, oauth, names, .. } = self;
+        let headers: Vec<_> = names.iter().map(|name| (name, client.headers[name].as_bytes())).collect();
+        let (oauth, certificate) =
+            (oauth.as_ref().map(|oauth| &oauth.identity), client.route.access.trust.client_cert());
+        let headers: Vec<_> = headers.iter().map(|(name, value)| format!("{name} {}", value.escape_ascii())).collect();
+        let certificate = certificate.map(|certificate| BASE64_STANDARD.encode(certificate));
+        serde_json::json!([client.url, headers, oauth, certificate]).to_string().into()
+    }
+
+    /// Like [`Client::prepare`], with the login. `read` gets the body as text without secrets.
+    pub async fn prepare<'a>(
+        &'a self,
+        mut request: Request,
+        body: Bytes,
+        read: impl FnOnce(Reply) -> Outcome + Send + 'a,
+    ) -> Prepared<'a> {
+        let token = match &self.oauth {
+            None => None,
+            Some(oauth) => match Box::pin(oauth.token()).await {
+                Ok(token) => Some(token),
+                Err(reason) => return Prepared::Stopped(Outcome::Broken(reason)),
+            },
+        };
+        if let Some(token) = &token {
+            request = request.header("authorization", &format!("Bearer {}", token.expose()));
+        }
+        let read = move |mut reply: Reply| {
+            match &token {
+                Some(token) if reply.status != 401 => token.worked(),
+                Some(token) if token.refused() => return Outcome::Retry("HTTP 401: the OAuth token has ended".into()),
+                _ => {}
+            }
+            if !reply.body.is_empty() {
+                let secrets =
+                    self.secrets.iter().map(ExposeSecret::expose_secret).chain(token.iter().map(|it| it.expose()));
+                reply.body = secrets.fold(String::from_utf8_lossy(&reply.body).into_owned(), hide).into();
+            }
+            read(reply)
+        };
+        self.client.prepare(request, body, read).await
+    }
+
+    /// Asks for the head of `url`, which changes nothing. Any answer will do but a gateway's.
+    pub async fn probe(&self) -> Result<(), String> {
+        let read = |reply: Reply| match reply.status.as_u16() {
+            502..=504 | 520..=530 => Outcome::Broken(format!("HTTP {}, in answer to HEAD", reply.status)),
+            _ => Outcome::Unsent,
+        };
+        let request = self.client.request_to_url(Method::HEAD).without("content-type");
+        let outcome = match self.prepare(request, Bytes::new(), read).await {
+            Prepared::Ready(ready) => ready.send().await,
+            Prepared::Stopped(outcome) => outcome,
+            Prepared::Partly { .. } => unreachable!("a request has no recipients"),
+        };
+        if outcome == Outcome::Unsent { Ok(()) } else { Err(outcome.into_reason()) }
+    }
+
+    /// Gets a token if one is needed, and tries to connect.
+    pub async fn check(&self) -> Result<(), String> {
+        if let Some(oauth) = &self.oauth {
+            oauth.token().await?;
+        }
+        self.client.check().await
+    }
+
+    /// A reply's status, and the start of its body if that was kept.
+    pub fn reason(reply: &Reply) -> String {
+        let body = String::from_utf8_lossy(&reply.body);
+        match body.split_whitespace().take(150).collect::<Vec<_>>().join(" ") {
+            words if words.is_empty() => format!("HTTP {}", reply.status),
+            words => format!("HTTP {}: {}", reply.status, quote(&words)),
+        }
+    }
+}
