@@ -27,6 +27,7 @@ use uuid::Uuid;
 use crate::config::Settings;
 pub use crate::effect::Family;
 use crate::effect::{Outcome, Receipt};
+use crate::evidence::callbacks::Source;
 pub use destination::Destination;
 use net::Net;
 pub(crate) use own::Own;
@@ -92,6 +93,11 @@ pub trait Sender: Send + Sync {
     /// For [`Recovery::Lookup`], searches for a parcel whose attempt began at `since`. An error asks for another try.
     async fn look_up(&self, _parcel: &Parcel, _since: DateTime<Utc>) -> Result<Option<Receipt>, Outcome> {
         Ok(None)
+    }
+
+    /// What reads the provider's callbacks, if the destination takes any.
+    fn callbacks(&self) -> Option<&dyn Source> {
+        None
     }
 
     /// Tries the address and the credentials without sending anything.
