@@ -120,6 +120,18 @@ unpack_postfix() {
         die "Postfix needs the libraries above: install them with apt-get"
 }
 
+# Sets FIRST_RELEASE to the program as it was first released, which it builds from the history.
+need_first_release() {
+    need_rust
+    cached first-release build_commit 7424cc5 "$CACHE/first-release"
+    export FIRST_RELEASE=$CACHE/first-release/bin/sendonce
+}
+
+build_commit() {
+    mkdir -p "$2/source" && git -C "$ROOT" archive "$1" | tar --extract --directory "$2/source" &&
+        cargo install --locked --debug --root "$2" --path "$2/source" && rm -rf "$2/source"
+}
+
 # Starts the servers in a new folder, $STATE, and exports their addresses. They end when the script does.
 start_stack() {
     local exports

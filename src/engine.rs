@@ -8,12 +8,12 @@ use tokio_util::sync::CancellationToken;
 
 use crate::broker::{Broker, Memory, RabbitMq};
 use crate::config::Config;
-use crate::db::{self, DbError};
+use crate::db::{self, Database, DbError};
 use crate::http::{App, Routes};
 use crate::kinds::{self, Destination, Kind, Own};
 use crate::reconnect::Reconnect;
 use crate::relay::Relay;
-use crate::telemetry::health::{self, Standing};
+use crate::telemetry::health::{self, Check, Standing};
 use crate::worker::Worker;
 
 /// Migrations, the relay and the worker, for one configuration.
@@ -70,11 +70,12 @@ impl Engine {
         let destinations = self.destinations()?;
         let restricted = self.restricted_options("migrate")?;
         let mut db = db::connect(&self.owner_options("migrate")?).await?;
-        db::ensure_direct(&self.owner_options("migrate")?).await?;
+        db::ensure_own_session(&self.owner_options("migrate")?).await?;
         let mut migration = db::schema::begin_migration(&mut db).await?;
+        db::restore::notice(&mut migration).await?;
         register(&mut migration, &destinations).await?;
         if let Some(restricted) = restricted {
-            db::roles::admit(&mut migration, &restricted).await?;
+            db::roles::admit(&mut migration, &self.owner_options("migrate")?, &restricted).await?;
         }
         db::roles::apply_grants(&mut migration).await?;
         Ok(migration.commit().await.map_err(DbError)?)
@@ -111,29 +112,54 @@ impl Engine {
     }
 
     async fn relay_through(&self, broker: Broker, stop: impl Future<Output = ()>) -> Result<()> {
-        let (database, destinations) = (self.owner_options("relay")?, self.destinations()?);
-        health::RELAY.set(Standing::NoDatabase);
-        let mut stop = std::pin::pin!(stop);
-        tokio::select! {
-            () = &mut stop => return Ok(()),
-            ready = wait_for_database(&database, &destinations) => ready?,
-        }
-        Relay { name: process_name("relay"), database, broker, keep_for: self.config.keep_for }.run(stop).await
+        let (name, destinations) = (process_name("relay"), self.destinations()?);
+        let database = Database::new(self.owner_options("relay")?, &name);
+        let relay = Relay { name, database: database.clone(), broker, keep_for: self.config.keep_for };
+        self.supervise(&database, &health::RELAY, &destinations, stop, |stop| relay.run(stop.cancelled_owned())).await
     }
 
     async fn worker_through(&self, broker: Broker, stop: impl Future<Output = ()>) -> Result<()> {
-        let (database, destinations) = (self.owner_options("worker")?, self.destinations()?);
-        self.config.dry_run_notice().inspect(|notice| tracing::warn!("{notice}"));
-        health::WORKER_DATABASE.set(Standing::NoDatabase);
-        let mut stop = std::pin::pin!(stop);
+        let (name, destinations) = (process_name("worker"), self.destinations()?);
+        let database = Database::new(self.owner_options("worker")?, &name);
+        let shutdown_timeout = self.config.shutdown_timeout;
+        let worker =
+            Worker { name, database: database.clone(), broker, destinations, own: self.own(), shutdown_timeout };
+        self.supervise(&database, &health::WORKER_DATABASE, &[], stop, |stop| worker.run(stop.cancelled_owned())).await
+    }
+
+    /// Runs a role once the database is up, and keeps its health check told of statements that fail.
+    ///
+    /// If the schema is upgraded, the role ends but this waits for `stop`: a restart of the same program cures nothing.
+    async fn supervise<Role: Future<Output = Result<()>>>(
+        &self,
+        database: &Database,
+        check: &Check,
+        destinations: &[Destination],
+        stop: impl Future<Output = ()>,
+        role: impl FnOnce(CancellationToken) -> Role,
+    ) -> Result<()> {
+        check.set(Standing::NoDatabase);
+        let (options, mut stop) = (self.owner_options("start")?, std::pin::pin!(stop));
         tokio::select! {
             () = &mut stop => return Ok(()),
-            ready = wait_for_database(&database, &[]) => ready?,
+            ready = wait_for_database(&options, destinations) => ready?,
         }
-        let shutdown_timeout = self.config.shutdown_timeout;
-        Worker { name: process_name("worker"), database, broker, destinations, own: self.own(), shutdown_timeout }
-            .run(stop)
-            .await
+
+        let stopping = CancellationToken::new();
+        let mut role = Box::pin(role(stopping.clone()));
+        tokio::select! {
+            result = &mut role => return result,
+            () = database.watch_faults(|is_failing| check.set_fault(is_failing.then_some(Standing::Failing))) => {}
+            () = &mut stop => {
+                stopping.cancel();
+                return role.await;
+            }
+            () = database.until_outdated() => {}
+        }
+        check.set_fault(Some(Standing::Outdated));
+        tracing::error!("the schema has been upgraded, so this process sends nothing more: start the new version");
+        stopping.cancel();
+        tokio::join!(role, stop).0
     }
 
     /// The owner's connection, to a schema that is known to be current.
@@ -183,7 +209,7 @@ async fn wait_for_database(database: &PgConnectOptions, destinations: &[Destinat
     loop {
         let check = async {
             let mut db = db::connect(database).await?;
-            db::ensure_direct(database).await?;
+            db::ensure_own_session(database).await?;
             db::schema::ensure_owner(&mut db).await?;
             db::schema::ensure_current(&mut db).await?;
             register(&mut db, destinations).await

@@ -99,13 +99,13 @@ async fn connect(engine: &Engine, found: &mut Findings) -> Option<PgConnection> 
     let connected = async { db::connect(&engine.owner_options("doctor")?).await };
     let mut db =
         found.check("database", connected.await, "check SENDONCE_DATABASE_URL, and that Postgres is running")?;
-    let direct = async { db::ensure_direct(&engine.owner_options("doctor")?).await };
+    let direct = async { db::ensure_own_session(&engine.owner_options("doctor")?).await };
     found.check(
         "direct connection",
         direct.await,
-        "point SENDONCE_DATABASE_URL at Postgres itself; only the app's URL may be a pooler's",
+        "point SENDONCE_DATABASE_URL at Postgres itself, or at a pooler in session mode",
     )?;
-    let current = db::schema::ensure_current(&mut db).await;
+    let current = db::schema::ensure_owner(&mut db).await.and(db::schema::ensure_current(&mut db).await);
     found.check("schema", current, "run `sendonce migrate` as the schema's owner, with the newest version in use")?;
     Some(db)
 }

@@ -118,7 +118,7 @@ enum Command {
     Erase(erase::Erase),
     /// Check roles, policies, durability, broker and destinations, sending nothing
     Doctor(doctor::Doctor),
-    /// Make a restored backup or a promoted standby safe to start on
+    /// Settle what is held after a restore or a failover
     Restored(restored::Restored),
     /// Print a shell's completion script
     #[command(

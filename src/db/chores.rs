@@ -24,7 +24,7 @@ impl Process {
     /// Lists the process, or shows that it is still there. Gives the database's time.
     pub async fn check_in(&self, session: &mut Session) -> Result<DateTime<Utc>> {
         let statement = sqlx::query(
-            "insert into sendonce.processes (id, role, name) values ($1, $2, $3)
+            "insert into sendonce.processes (id, role, name) select $1, $2, $3 from sendonce.ensure_schema()
              on conflict (id) do update set seen_at = now() returning now()",
         );
         Ok(session.row::<(_,)>(statement.bind(self.id).bind(self.role).bind(&self.name)).await?.0)

@@ -14,7 +14,7 @@ pub struct Flaw {
 }
 
 /// What [`flaws`] looks at.
-pub const SUBJECTS: [&str; 5] = ["roles", "policies", "durability", "transaction ids", "vacuum"];
+pub const SUBJECTS: [&str; 7] = ["writes", "statements", "restore", "roles", "policies", "durability", "vacuum"];
 
 pub async fn flaws(db: &mut PgConnection) -> Result<Vec<Flaw>, DbError> {
     sqlx::query_as(include_str!("doctor.sql")).fetch_all(db).await.map_err(DbError)

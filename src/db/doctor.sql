@@ -37,7 +37,8 @@ union all
 select 'policies', true, format('policy %I on %s is not sendonce''s, and may show other tenants'' rows', polname, t.name),
        format('drop policy %I on %s', polname, t.name)
 from pg_policy join tables t on t.oid = polrelid
-where polpermissive and (pg_get_expr(polqual, polrelid) ~ '^\(tenant = \( SELECT (sendonce\.)?current_tenant\(\) AS current_tenant\)\)$') is not true
+where polpermissive and (pg_get_expr(polqual, polrelid)
+    ~ '^\(tenant = \( SELECT (sendonce\.)?current_tenant\(\) AS current_tenant\)\)$') is not true
 union all
 select 'durability', true, format('%s is off, so a power cut can lose claims and cause duplicates', name),
        format('alter system set %s = on; select pg_reload_conf()', name)
@@ -48,22 +49,29 @@ select 'durability', false, 'synchronous_commit is off, so a crash can lose effe
 where (select reset_val from pg_settings where name = 'synchronous_commit') = 'off'
 union all
 select 'durability', true, format('%s is unlogged, so a crash empties it', name), format('alter table %s set logged', name)
-from tables where relpersistence <> 'p'
+from tables where relpersistence <> 'p' and name <> 'sendonce.drafts'::regclass
 union all
-select 'durability', true, 'this server is a standby', 'point SENDONCE_DATABASE_URL at the primary' where pg_is_in_recovery()
+select 'writes', true, 'this server is a standby', 'point SENDONCE_DATABASE_URL at the primary'
+where pg_is_in_recovery()
 union all
-select 'durability', false, 'replication is asynchronous, so a failover can forget what was sent',
-       'set synchronous_standby_names, or run `sendonce restored` after each failover'
+select 'writes', true, 'the database is read-only', 'turn default_transaction_read_only off; a full disk may have set it'
+where current_setting('transaction_read_only')::boolean and not pg_is_in_recovery()
+union all
+select 'durability', false, 'replication is asynchronous, so after a failover the backlog may be held',
+       'set synchronous_standby_names'
 where current_setting('synchronous_standby_names') = '' and exists (select from pg_stat_replication)
 union all
-select 'transaction ids', true, 'rows carry transaction ids from another cluster, so the relay would overlook them',
-       'stop relays and workers, and run `sendonce restored`'
-where greatest((select max(txid) from sendonce.queue), (select max(txid) from sendonce.destinations))
-    > pg_snapshot_xmax(pg_current_snapshot())::text::bigint
+select 'restore', true, format('%s, so %s effects and %s turns are held', h ->> 'reason', h -> 'effects', h -> 'turns'),
+       'run `sendonce restored`, with --nothing-lost only if nothing has run since the copy was made'
+from sendonce.held(null) h where h is not null
+union all
+select 'statements', true, format('%s keeps failing: %s', process, error), 'mend the cause; it recovers by itself'
+from sendonce.faults where seen_at > now() - interval '5 seconds'
 union all
 select 'vacuum', true, 'autovacuum is off, so the queue will grow and slow down', 'alter system set autovacuum = on; select pg_reload_conf()'
 where current_setting('autovacuum') = 'off'
 union all
 select 'vacuum', false, format('a snapshot has been open for %s, and the queue cannot be cleaned meanwhile', date_trunc('second', now() - since)),
-       'end the transaction that is first in: select pid, usename from pg_stat_activity order by greatest(age(backend_xmin), age(backend_xid)) desc nulls last'
+       'end the transaction that is first in: select pid, usename from pg_stat_activity '
+       'order by greatest(age(backend_xmin), age(backend_xid)) desc nulls last'
 from sendonce.oldest_snapshot() where since < now() - interval '15 minutes'

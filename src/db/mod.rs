@@ -3,11 +3,14 @@
 pub mod attempts;
 pub mod chores;
 pub mod console;
+mod database;
 pub mod destinations;
 pub mod doctor;
 pub mod effects;
+mod faults;
 pub mod feed;
 pub mod manage;
+mod pooler;
 pub mod request;
 pub mod restore;
 pub mod roles;
@@ -15,47 +18,25 @@ pub mod schema;
 mod session;
 pub mod status;
 pub mod tokens;
+mod tunnel;
 pub mod turn_list;
+mod url;
 
 use std::borrow::Cow;
-use std::fs::File;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use secrecy::{ExposeSecret, SecretString};
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
+use anyhow::{Context, Result};
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
-use url::Url;
 
-pub use session::{Session, ensure_direct};
+pub use database::Database;
+pub use pooler::ensure_own_session;
+pub use session::Session;
+pub use url::options;
 
 /// How long a relay or a worker may be silent before its work is taken over.
 pub const LEASE: Duration = Duration::from_secs(8);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Reads a URL. `purpose` shows in `pg_stat_activity`.
-pub fn options(url: &SecretString, purpose: &str) -> Result<PgConnectOptions> {
-    let url = url.expose_secret();
-    ensure!(
-        url.starts_with("postgres://") || url.starts_with("postgresql://"),
-        "a database URL begins with postgres://"
-    );
-    // A `#` would start a fragment, and what stands before it would be taken for the host and shown in errors.
-    ensure!(!url.contains('#'), "a `#` in a database URL must be written %23");
-    let mut options: PgConnectOptions = url.parse().map_err(|error: sqlx::Error| {
-        anyhow!("bad database URL ({error}); in a password, write / as %2F, ? as %3F and % as %25")
-    })?;
-    if let Some((_, ca)) = Url::parse(url)?.query_pairs().find(|(name, _)| name == "sslrootcert") {
-        // sqlx would report a missing file as a failure to connect, without its name.
-        File::open(&*ca).with_context(|| format!("cannot read the database URL's sslrootcert, {ca}"))?;
-        // Given both, libpq checks the certificate. sqlx would take any.
-        if matches!(options.get_ssl_mode(), PgSslMode::Require) {
-            options = options.ssl_mode(PgSslMode::VerifyCa);
-        }
-    }
-    // PgBouncer refuses `extra_float_digits`.
-    Ok(options.application_name(&format!("sendonce {purpose}")).extra_float_digits(None).disable_statement_logging())
-}
 
 pub async fn connect(options: &PgConnectOptions) -> Result<PgConnection> {
     let connecting = tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await;
@@ -83,6 +64,16 @@ pub fn pool(options: PgConnectOptions, size: u32) -> PgPool {
         .connect_lazy_with(options)
 }
 
+/// Whether a statement failed because of a value in it or in a row, so that it would work without that row.
+pub fn is_about_a_row(error: &anyhow::Error) -> bool {
+    // Bad data, a constraint, a limit of size, a trigger's exception, and a damaged page.
+    const CLASSES: [&str; 5] = ["22", "23", "54", "P0", "XX001"];
+    error.downcast_ref::<DbError>().is_some_and(|error| {
+        matches!(error.0, sqlx::Error::ColumnDecode { .. })
+            || error.code().is_some_and(|code| CLASSES.iter().any(|class| code.starts_with(class)))
+    })
+}
+
 /// An error from Postgres, told once: sqlx repeats its cause in its own text.
 #[derive(Debug)]
 pub struct DbError(pub sqlx::Error);
@@ -93,12 +84,12 @@ impl DbError {
         self.0.as_database_error()?.code()
     }
 
-    /// Whether waiting may help, as it does while the server is down, starting or full.
+    /// Whether waiting may help, as it does while the server is down, starting, full or still a standby.
     pub fn passes(error: &anyhow::Error) -> bool {
         match error.downcast_ref() {
             Some(Self(sqlx::Error::Io(_))) => true,
             Some(Self(sqlx::Error::Database(error))) => {
-                error.code().is_some_and(|code| code.starts_with("53") || code.starts_with("57"))
+                error.code().is_some_and(|code| code.starts_with("53") || code.starts_with("57") || code == "25006")
             }
             _ => false,
         }

@@ -44,12 +44,15 @@ pub async fn grant(db: &mut PgConnection, role: &str, grant: &Grant) -> Result<(
 }
 
 /// Lists the restricted URL's role for [`apply_grants`], creating it if it is missing. An earlier `grant` stands.
-pub async fn admit(db: &mut PgConnection, restricted: &PgConnectOptions) -> Result<()> {
-    let role = restricted.get_username();
+pub async fn admit(db: &mut PgConnection, owner: &PgConnectOptions, restricted: &PgConnectOptions) -> Result<()> {
+    // Supabase's pooler names each user `role.project`. The owner's URL shows what is added.
+    let login: String = sqlx::query_scalar("select session_user::text").fetch_one(&mut *db).await?;
+    let added = owner.get_username().strip_prefix(&login).unwrap_or_default();
+    let role = restricted.get_username().strip_suffix(added).unwrap_or(restricted.get_username());
     match skips_policies(db, role).await? {
         Some(true) => bail!(skips(role)),
         Some(false) => {}
-        None => create(db, restricted).await.with_context(|| {
+        None => create(db, role, restricted).await.with_context(|| {
             format!(
                 "cannot create the restricted role: have an administrator run `create role {role} login password '...'`"
             )
@@ -62,15 +65,20 @@ pub async fn admit(db: &mut PgConnection, restricted: &PgConnectOptions) -> Resu
     Ok(())
 }
 
-/// Postgres logs a statement that fails, and may log all. So this asks first, and never sends the password itself.
-async fn create(db: &mut PgConnection, role: &PgConnectOptions) -> Result<()> {
-    let may = sqlx::query_scalar("select rolsuper or rolcreaterole from pg_roles where rolname = current_user");
-    let may: bool = may.fetch_one(&mut *db).await?;
+/// Postgres logs a statement that fails, and may log all. So this asks first, and sends a verifier in place of the
+/// password, except to Neon, which refuses one.
+async fn create(db: &mut PgConnection, role: &str, login: &PgConnectOptions) -> Result<()> {
+    let asked = sqlx::query_as(
+        "select rolsuper or rolcreaterole, current_setting('neon.timeline_id', true) is not null
+         from pg_roles where rolname = current_user",
+    );
+    let (may, is_neon): (bool, bool) = asked.fetch_one(&mut *db).await?;
     ensure!(may, "the owner has no permission to create roles");
-    let url = role.to_url_lossy();
-    let verifier = url.password().map(|password| scram_sha_256(&percent_decode_str(password).collect::<Vec<_>>()));
+    let url = login.to_url_lossy();
+    let password = url.password().map(|password| percent_decode_str(password).decode_utf8_lossy());
+    let password = password.map(|plain| if is_neon { plain.into_owned() } else { scram_sha_256(plain.as_bytes()) });
     let create = sqlx::query_scalar("select format('create role %I login password %L', $1::text, $2::text)");
-    let create: String = create.bind(role.get_username()).bind(verifier).fetch_one(&mut *db).await?;
+    let create: String = create.bind(role).bind(password).fetch_one(&mut *db).await?;
     sqlx::raw_sql(AssertSqlSafe(create)).execute(db).await.map_err(DbError)?;
     Ok(())
 }

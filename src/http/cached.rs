@@ -11,8 +11,13 @@ const SHORTEST: Duration = Duration::from_secs(1);
 /// The last answer, or its absence, and until when it stands.
 type Kept<T> = Option<(Instant, Option<T>)>;
 
-#[derive(Default)]
 pub struct Cached<T>(Arc<Mutex<Kept<T>>>);
+
+impl<T> Default for Cached<T> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
 
 impl<T: Clone + Send + 'static> Cached<T> {
     /// Reads one at a time. An answer stands for a second, or for ten times as long as it took.

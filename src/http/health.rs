@@ -9,9 +9,10 @@ use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Json, Router};
 use serde::Serialize;
-use sqlx::Connection;
+use sqlx::PgPool;
 
 use super::{App, Routes};
+use crate::db::schema;
 use crate::telemetry::health::{self, Standing};
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -39,8 +40,19 @@ pub async fn checks(app: &App) -> BTreeMap<&'static str, Standing> {
     // Unlike the other roles, it has no loop that would notice an outage.
     if matches!(app.routes, Routes::All) {
         let pool = app.pool.clone();
-        let pong = app.pong.get(PATIENCE, async move { pool.acquire().await.ok()?.ping().await.ok() }).await;
-        serve = Some(("serve", pong.map_or(Standing::NoDatabase, |()| Standing::Ok)));
+        let pong = app.pong.get(PATIENCE, async move { examine(&pool).await.ok() }).await;
+        serve = Some(("serve", pong.unwrap_or(Standing::NoDatabase)));
     }
     health::checks().chain(serve).collect()
+}
+
+async fn examine(pool: &PgPool) -> sqlx::Result<Standing> {
+    Ok(match schema::is_current_and_writable(pool).await? {
+        (false, _) => {
+            tracing::error!("the schema has been upgraded: start the new version");
+            Standing::Outdated
+        }
+        (true, false) => Standing::ReadOnly,
+        (true, true) => Standing::Ok,
+    })
 }

@@ -27,6 +27,7 @@ use crate::db::status::Status;
 use crate::db::{self, DbError};
 use crate::kinds::{Destination, Own};
 use crate::reconnect::Reconnect;
+use crate::telemetry::health::Standing;
 use auth::Gate;
 use cached::Cached;
 use problem::Problem;
@@ -44,7 +45,7 @@ pub struct App {
     ending_sessions: console::EndingSessions,
     routes: Routes,
     /// What `/readyz` and `/metrics` last had from the database.
-    pong: Cached<()>,
+    pong: Cached<Standing>,
     figures: Cached<Arc<Status>>,
 }
 
@@ -81,8 +82,14 @@ impl App {
         loop {
             match db::connect(&self.pool.connect_options()).await {
                 Err(error) if DbError::passes(&error) => reconnect.after(&error).await,
-                db if self.config.app_database_url.is_some() => return db::roles::ensure_restricted(&mut db?).await,
-                db => return db::schema::ensure_current(&mut db?).await,
+                connected => {
+                    let mut db = connected?;
+                    db::schema::ensure_current(&mut db).await?;
+                    return match self.config.app_database_url {
+                        Some(_) => db::roles::ensure_restricted(&mut db).await,
+                        None => db::schema::ensure_owner(&mut db).await,
+                    };
+                }
             }
         }
     }

@@ -12,13 +12,12 @@ mod window;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use sqlx::postgres::PgConnectOptions;
 use tokio::sync::Notify;
 
 use crate::broker::{Broker, Publisher};
-use crate::db::Session;
 use crate::db::chores::Process;
 use crate::db::feed::{Changes, Feed};
+use crate::db::{Database, Session};
 use crate::effect::State;
 use crate::reconnect::Reconnect;
 use crate::telemetry::health::{self, Standing};
@@ -33,7 +32,7 @@ const TIDY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Relay {
     pub name: String,
-    pub database: PgConnectOptions,
+    pub database: Database,
     pub broker: Broker,
     pub keep_for: Duration,
 }

@@ -16,6 +16,7 @@ create or replace function sendonce.claim(
 declare
     claimed int;
 begin
+    perform sendonce.ensure_schema();
     update sendonce.processes p set seen_at = clock_timestamp(), fence = fence
     where p.id = worker and not p.dead and p.fence < fence;
     alive := found;
@@ -30,7 +31,7 @@ begin
     set worker = worker, claim = token, claimed_at = now(),
         attempt = nullif(attempts -> (width_bucket(q.id, ids) - 1), 'null')
     where q.id = any (ids) and q.version = versions[width_bucket(q.id, ids)]
-      and q.claim is null and q.due_at is null and coalesce(q.deadline > now(), true)
+      and q.claim is null and q.txid is not null and coalesce(q.deadline > now(), true)
       and q.destination not in (
           select d.id from sendonce.destinations d
           where (d.paused_at is not null or d.wait_until is not null)

@@ -31,3 +31,11 @@ return case when id is null or octet_length(id) not between 1 and 255 then name 
 create or replace function sendonce.span(given interval, most interval) returns interval language sql immutable
 return case when extract(epoch from given) between 0 and extract(epoch from most)
     then make_interval(secs => extract(epoch from given)) end;
+
+-- Stops a relay or a worker that was built for another schema. Its sessions say which that is.
+create or replace function sendonce.ensure_schema() returns void language plpgsql stable as $$
+begin
+    if current_setting('sendonce.schema', true) is distinct from sendonce.schema_version() then
+        raise sqlstate 'SO002' using message = 'the schema has been upgraded to ' || sendonce.schema_version();
+    end if;
+end $$;

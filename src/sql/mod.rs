@@ -17,6 +17,7 @@ const ROUTINES: &[&str] = &[
     include_str!("tenants.sql"),
     include_str!("keys.sql"),
     include_str!("wake.sql"),
+    include_str!("origin.sql"),
     include_str!("enqueue_rules.sql"),
     include_str!("enqueue.sql"),
     include_str!("enqueue_many.sql"),

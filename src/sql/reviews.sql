@@ -121,7 +121,7 @@ declare
     on_its_way boolean;
     behind bigint := 0;
 begin
-    if again_at is not null then
+    if again_at is not null or sendonce.is_held(effect) then
         return again_at;
     end if;
     select * into q from sendonce.queue where id = effect and blocked for update skip locked;

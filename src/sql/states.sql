@@ -58,8 +58,17 @@ create or replace function sendonce.settle(q sendonce.queue, ending text default
 language plpgsql as $$
 declare
     state text := coalesce(ending, sendonce.state_of(sendonce.parts_of(q)));
-    settled text := case when q.draft then sendonce.settle_draft(q, state) end;
+    settled text;
 begin
+    if state = 'pending' and sendonce.is_held(q.id) then
+        -- It goes on waiting for `sendonce restored`.
+        update sendonce.queue set
+            version = version + 1, attempts = q.attempts, parts = q.parts, error = q.error,
+            worker = null, claim = null, claimed_at = null, attempt = null
+        where id = q.id;
+        return state;
+    end if;
+    settled := case when q.draft then sendonce.settle_draft(q, state) end;
     if settled is not null then
         return settled;
     elsif state = 'pending' and q.blocked then

@@ -172,6 +172,7 @@ begin
         )
         select jsonb_build_object(
             'at', now(),
+            'held', sendonce.held(only_tenant),
             'counted_at', case when from_census then (select counted_at from sendonce.census limit 1) end,
             'counts', (select jsonb_object_agg(state, effects)
                 from (select state, sum(effects) as effects from counts group by 1) c),

@@ -119,6 +119,8 @@ declare
 begin
     if stream is null then
         return null;
+    elsif sendonce.is_held(stream) then
+        return now() + interval '10 seconds';
     end if;
     select * into q from sendonce.queue where id = stream and claim is null for update skip locked;
     select * into o from sendonce.outcomes where id = stream for update skip locked;
@@ -176,7 +178,8 @@ begin
     update sendonce.queue q set
         blocked = false, version = version + 1, txid = sendonce.ready(null),
         size = coalesce((select octet_length(t.content ->> 'text') from sendonce.drafts t where t.key = q.key), size)
-    where id = (select id from sendonce.queue where id = stream and blocked for update skip locked);
+    where id = (select id from sendonce.queue where id = stream and blocked for update skip locked)
+      and not sendonce.is_held(stream);
     if found then
         update sendonce.streams set resting = false, released_at = now(), shown = written_at where id = stream;
     end if;

@@ -38,10 +38,12 @@ declare
     q sendonce.queue;
 begin
     delete from sendonce.processes where role = 'relay' and seen_at < cutoff;
+    delete from sendonce.processes where reaped and seen_at < cutoff - interval '7 days';
     -- From here on they can claim no more, and the next statement sees every claim that they made.
     with marked as (
         update sendonce.processes set dead = true
-        where id = any (array(select id from sendonce.processes where seen_at < cutoff for update skip locked))
+        where id = any (array(
+            select id from sendonce.processes where seen_at < cutoff and not reaped for update skip locked))
         returning id
     )
     select array_agg(id) into gone from marked;
@@ -51,10 +53,15 @@ begin
 
     for q in select * from sendonce.queue where worker = any (gone) limit 2000 for update skip locked loop
         key := q.key;
-        state := sendonce.conclude_unanswered(q);
-        return next;
+        -- One row that Postgres rejects must not keep the others claimed.
+        begin
+            state := sendonce.conclude_unanswered(q);
+            return next;
+        exception when data_exception or integrity_constraint_violation or program_limit_exceeded or raise_exception then
+            raise warning 'sendonce: cannot take over effect %: %', q.key, sqlerrm;
+        end;
     end loop;
-    delete from sendonce.processes
+    update sendonce.processes set reaped = true
     where id = any (gone) and id <> all (array(select worker from sendonce.queue where worker = any (gone)));
 end $$;
 
@@ -62,7 +69,7 @@ end $$;
 create or replace function sendonce.advance() returns interval language plpgsql as $$
 declare
     q sendonce.queue;
-    progressed boolean;
+    progressed boolean := false;
     next_at timestamptz;
     promoted int;
 begin
@@ -72,9 +79,15 @@ begin
         select * from sendonce.queue where deadline <= now() and claim is null order by deadline limit 200
         for update skip locked
     loop
-        perform sendonce.expire(q);
+        -- One row that Postgres rejects must not stop the clock for the others.
+        begin
+            perform sendonce.expire(q);
+        exception when data_exception or integrity_constraint_violation or program_limit_exceeded or raise_exception then
+            raise warning 'sendonce: cannot expire effect %: %', q.key, sqlerrm;
+            continue;
+        end;
+        progressed := true;
     end loop;
-    progressed := found;
 
     update sendonce.queue r set version = version + 1, due_at = null, txid = sendonce.txid(), place = due.place
     from (

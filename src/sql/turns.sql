@@ -38,7 +38,7 @@ begin
     select r.* into run from sendonce.runs r join sendonce.leases l on l.tenant = r.tenant and l.turn = r.turn
     where r.tenant = tenant and r.turn = turn and r.state || '' = 'running' and l.ends_at <= clock_timestamp()
     for update skip locked;
-    if not found then
+    if not found or sendonce.turn_is_held(run) then
         return null;
     elsif run.attempts_left = 0 then
         perform sendonce.set_aside(tenant, turn, format('its lease ran out in attempt %s, the last', run.attempt));
@@ -68,8 +68,9 @@ begin
 
     -- Looking first, because an insert would wait for a transaction that is finishing the turn.
     if not exists (select from sendonce.runs r where r.tenant = tenant and r.turn = turn) then
-        insert into sendonce.runs as r (tenant, turn, token, attempts_left, max_attempts, input)
-        values (tenant, turn, gen_random_uuid(), max_attempts - 1, max_attempts, coalesce(input, 'null'))
+        insert into sendonce.runs as r (tenant, turn, token, attempts_left, max_attempts, input, begun_in)
+        values (tenant, turn, gen_random_uuid(), max_attempts - 1, max_attempts, coalesce(input, 'null'),
+                sendonce.database_identity())
         on conflict do nothing returning r.token into token;
     end if;
     if token is not null then

@@ -24,6 +24,11 @@ pub enum Standing {
     BrokerBlocked,
     /// Waits for a server that neither answers nor hangs up.
     Stalled,
+    /// Postgres answers, but keeps refusing a statement.
+    Failing,
+    ReadOnly,
+    /// The schema is not the one that this program was built for.
+    Outdated,
 }
 
 impl Standing {
@@ -36,22 +41,28 @@ pub struct Check {
     name: &'static str,
     lasts: Option<Duration>,
     last: Mutex<Option<(Standing, Instant)>>,
+    fault: Mutex<Option<Standing>>,
 }
 
 impl Check {
     const fn new(name: &'static str, lasts: Option<Duration>) -> Self {
-        Self { name, lasts, last: Mutex::new(None) }
+        Self { name, lasts, last: Mutex::new(None), fault: Mutex::new(None) }
     }
 
     pub fn set(&self, standing: Standing) {
         *self.last.lock().unwrap() = Some((standing, Instant::now()));
     }
 
+    /// Sets or clears a fault, which outranks whatever the role's main loop says.
+    pub fn set_fault(&self, fault: Option<Standing>) {
+        *self.fault.lock().unwrap() = fault;
+    }
+
     /// `None` if this process does not have the role.
     pub fn get(&self) -> Option<Standing> {
         let (standing, at) = (*self.last.lock().unwrap())?;
         let is_stale = standing.is_ready() && self.lasts.is_some_and(|lasts| at.elapsed() > lasts);
-        Some(if is_stale { Standing::Stalled } else { standing })
+        Some(self.fault.lock().unwrap().unwrap_or(if is_stale { Standing::Stalled } else { standing }))
     }
 }
 

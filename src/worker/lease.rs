@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
+use super::halving::{Halving, Rejected};
 use crate::batch::Batches;
 use crate::db::Session;
 use crate::db::attempts::{self, ClaimRequest, Try};
@@ -20,18 +21,22 @@ const CLAIMS_AT_ONCE: usize = 1024;
 pub async fn keep(
     mut session: Session,
     name: String,
-    mut batches: Batches<ClaimRequest, i64>,
+    mut batches: Batches<ClaimRequest, Result<i64, Rejected>>,
     reachable: watch::Sender<bool>,
 ) {
     let mut reconnect = Reconnect::default();
-    let mut fence = 0;
+    let (database, mut fence) = (session.database().clone(), 0);
     loop {
         let worker = Process::new("worker", &name);
         while let Err(error) = worker.check_in(&mut session).await {
+            if database.is_outdated() {
+                return;
+            }
             reconnect.after(&error).await;
         }
         reachable.send_replace(true);
-        loop {
+        let mut is_alive = true;
+        while is_alive {
             let next = tokio::time::timeout(HEARTBEAT, batches.next(CLAIMS_AT_ONCE)).await;
             let Some((requests, replies)) = next.unwrap_or(Some(Default::default())) else {
                 worker.check_out(&mut session).await.ok();
@@ -39,27 +44,28 @@ pub async fn keep(
             };
 
             // A claim that errored may have committed, so ask until the answer is known.
-            let mut this = Try { worker: worker.id, fence, token: random_id() };
-            let held = loop {
-                this.fence += 1;
-                match attempts::claim(&mut session, &this, &requests).await {
-                    Ok(held) => break held,
-                    Err(error) => {
-                        health::WORKER_DATABASE.set(Standing::NoDatabase);
-                        reachable.send_replace(false);
-                        reconnect.after(&error).await;
-                    }
+            let (mut batch, token) = (Halving::new(requests.len()), random_id());
+            while let Some(rows) = batch.next() {
+                fence += 1;
+                let held =
+                    attempts::claim(&mut session, &Try { worker: worker.id, fence, token }, &requests[rows]).await;
+                match held {
+                    Ok(Some(_)) => database.saw_committed(worker.id, fence),
+                    Ok(None) => is_alive = false,
+                    Err(_) if database.is_outdated() => return,
+                    Err(_) => {}
                 }
-            };
-            fence = this.fence;
+                let tokens = held.map(|held| held.into_iter().flatten().enumerate().filter(|(_, held)| *held));
+                if let Err(error) = batch.take(tokens.map(|held| held.map(|(place, _)| (place, token)))) {
+                    health::WORKER_DATABASE.set(Standing::NoDatabase);
+                    reachable.send_replace(false);
+                    reconnect.after(&error).await;
+                }
+            }
             health::WORKER_DATABASE.set(Standing::Ok);
             reachable.send_replace(true);
-
-            let Some(held) = held else { break };
-            for (reply, _) in replies.into_iter().zip(held).filter(|(_, held)| *held) {
-                reply.send(this.token).ok();
-            }
+            batch.reply(replies);
         }
-        tracing::warn!("this worker was taken for dead and its claims were taken over; it starts a new lease");
+        tracing::warn!("this worker's lease has ended, after a silence or a failover; it starts a new one");
     }
 }

@@ -2,6 +2,7 @@
 
 mod barrier;
 mod change;
+mod halving;
 mod lease;
 mod outlets;
 mod plan;
@@ -13,7 +14,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use rustc_hash::FxHashMap;
-use sqlx::postgres::PgConnectOptions;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -21,8 +21,8 @@ use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
 use crate::broker::{Broker, Trip};
-use crate::db::Session;
 use crate::db::attempts::{AttemptRecord, Loaded, PartResult};
+use crate::db::{Database, Session};
 use crate::effect::Hint;
 use crate::kinds::{Destination, Own};
 use crate::reconnect::Reconnect;
@@ -37,7 +37,7 @@ const MOST_HINTS: usize = 1 << 16;
 
 pub struct Worker {
     pub name: String,
-    pub database: PgConnectOptions,
+    pub database: Database,
     pub broker: Broker,
     pub destinations: Vec<Destination>,
     pub own: Own,

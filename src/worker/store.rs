@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::postgres::PgConnectOptions;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use super::halving::{Halving, Rejected};
 use super::lease;
 use crate::batch::{self, Batcher, Batches};
-use crate::db::Session;
-use crate::db::attempts::{self, AttemptRecord, ClaimRequest, Loaded, Recorded};
-use crate::effect::Hint;
+use crate::db::attempts::{self, AttemptRecord, ClaimRequest, Loaded, PartResult, Recorded};
+use crate::db::{Database, Session};
+use crate::effect::{Hint, Outcome};
 use crate::reconnect::Reconnect;
 
 /// A larger message is read apart, so that it holds up no small one.
@@ -21,6 +21,7 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 const LARGE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Rows in one statement.
 const MOST: usize = 1024;
+const RECORDS_AT_ONCE: usize = 128;
 /// A statement costs Postgres as much as dozens of rows do, and no send waits for this one. So after this many rows
 /// there is a breather, in which more pile up.
 const CROWD: usize = 64;
@@ -28,17 +29,17 @@ const BREATHER: Duration = Duration::from_millis(6);
 const RECORD_AGAIN: Duration = Duration::from_millis(100);
 
 pub struct Store {
-    small: Batcher<Hint, Loaded>,
-    large: Batcher<Hint, Loaded>,
-    claims: Batcher<ClaimRequest, i64>,
+    small: Batcher<Hint, Result<Loaded, Rejected>>,
+    large: Batcher<Hint, Result<Loaded, Rejected>>,
+    claims: Batcher<ClaimRequest, Result<i64, Rejected>>,
     first_tries: Batcher<Arc<AttemptRecord>, ()>,
-    records: Batcher<Arc<AttemptRecord>, Recorded>,
+    records: Batcher<Arc<AttemptRecord>, Result<Recorded, Rejected>>,
     reachable: watch::Receiver<bool>,
 }
 
 impl Store {
     /// The loops end when the store is dropped.
-    pub fn open(database: &PgConnectOptions, name: &str, loops: &mut JoinSet<()>) -> Self {
+    pub fn open(database: &Database, name: &str, loops: &mut JoinSet<()>) -> Self {
         let session = |timeout| Session::new(database, timeout);
         let (reached, reachable) = watch::channel(false);
         Self {
@@ -57,12 +58,13 @@ impl Store {
 
     /// `None` if the hint is stale or the database is away. Either way the relay sees to it.
     pub async fn load(&self, hint: Hint) -> Option<Loaded> {
-        if hint.size > LARGE { &self.large } else { &self.small }.ask(hint).await
+        let loads = if hint.size > LARGE { &self.large } else { &self.small };
+        self.unless_rejected(hint, loads.ask(hint).await?).await
     }
 
     /// The token of a claim that is known to have committed. Must not be dropped: the claim would stay held.
     pub async fn claim(&self, request: ClaimRequest) -> Option<i64> {
-        self.claims.ask(request).await
+        self.unless_rejected(request.hint, self.claims.ask(request).await?).await
     }
 
     /// Whether that was recorded. If not, [`Self::record`] does it.
@@ -71,13 +73,26 @@ impl Store {
     }
 
     /// Keeps the record until the database has it. Gives the effect's state, and whether its destination has closed.
-    pub async fn record(&self, record: Arc<AttemptRecord>) -> (String, bool) {
+    pub async fn record(&self, mut record: Arc<AttemptRecord>) -> (String, bool) {
         loop {
-            if let Some(Recorded { state: Some(state), closed }) = self.records.ask(record.clone()).await {
-                return (state, closed);
+            match self.records.ask(record.clone()).await {
+                Some(Ok(Recorded { state: Some(state), closed })) => return (state, closed),
+                // How the attempt ended matters more than the provider's words.
+                Some(Err(Rejected(why))) => record = Arc::new(record.without_words(&why)),
+                _ => {}
             }
             tokio::time::sleep(RECORD_AGAIN).await;
         }
+    }
+
+    /// An effect that Postgres rejects backs off by itself, with the reason as its error. Nothing of it was sent.
+    async fn unless_rejected<T>(&self, hint: Hint, answer: Result<T, Rejected>) -> Option<T> {
+        if let Err(Rejected(why)) = &answer {
+            tracing::warn!(key = %hint.key, "{why}");
+            let results = vec![PartResult::new(0, Outcome::Retry(why.clone()))];
+            Box::pin(self.record(Arc::new(AttemptRecord { hint, token: None, attempt: None, results }))).await;
+        }
+        answer.ok()
     }
 }
 
@@ -90,18 +105,17 @@ where
     caller
 }
 
-async fn load(mut session: Session, mut batches: Batches<Hint, Loaded>, most: usize) {
+async fn load(mut session: Session, mut batches: Batches<Hint, Result<Loaded, Rejected>>, most: usize) {
     let mut reconnect = Reconnect::default();
     while let Some((hints, replies)) = batches.next(most).await {
-        match attempts::load(&mut session, &hints).await {
-            Ok(rows) => {
-                let mut replies: Vec<_> = replies.into_iter().map(Some).collect();
-                for (nth, row) in rows {
-                    replies[nth].take().and_then(|reply| reply.send(row).ok());
-                }
+        let mut batch = Halving::new(hints.len());
+        while let Some(rows) = batch.next() {
+            if let Err(error) = batch.take(attempts::load(&mut session, &hints[rows]).await) {
+                reconnect.after(&error).await;
+                break;
             }
-            Err(error) => reconnect.after(&error).await,
         }
+        batch.reply(replies);
     }
 }
 
@@ -122,20 +136,17 @@ async fn record_sent(mut session: Session, mut batches: Batches<Arc<AttemptRecor
     }
 }
 
-async fn record(mut session: Session, mut batches: Batches<Arc<AttemptRecord>, Recorded>) {
+async fn record(mut session: Session, mut batches: Batches<Arc<AttemptRecord>, Result<Recorded, Rejected>>) {
     let mut reconnect = Reconnect::default();
-    let mut most = 128;
-    while let Some((records, replies)) = batches.next(most).await {
-        match attempts::record(&mut session, &records).await {
-            Ok(answers) => {
-                answers.into_iter().zip(replies).for_each(|(answer, reply)| drop(reply.send(answer)));
-                most = (2 * most).min(128);
-            }
-            // One record that Postgres will not take must not keep the others out.
-            Err(error) => {
-                most = 1;
+    while let Some((records, replies)) = batches.next(RECORDS_AT_ONCE).await {
+        let mut batch = Halving::new(records.len());
+        while let Some(rows) = batch.next() {
+            let answers = attempts::record(&mut session, &records[rows]).await;
+            if let Err(error) = batch.take(answers.map(|answers| answers.into_iter().enumerate())) {
                 reconnect.after(&error).await;
+                break;
             }
         }
+        batch.reply(replies);
     }
 }

@@ -23,15 +23,6 @@ async fn until_metric(server: &Served, series: &str, value: f64) {
 }
 
 /// Waits until `/readyz` has this status and says this of one check. `/healthz` stays 200 whatever happens.
-async fn until_check(server: &Served, status: u16, check: &str, standing: &str) {
-    until_eq(check, (status, json!(standing)), async || {
-        let reply = get(server, "/readyz").await;
-        (reply.status().as_u16(), reply.json::<Value>().await.unwrap()["checks"][check].clone())
-    })
-    .await;
-    assert_eq!(get(server, "/healthz").await.status(), 200);
-}
-
 #[tokio::test]
 async fn the_metrics_tell_what_happened_and_name_no_tenant() {
     let (crm, broken) = (Receiver::start().await, Receiver::start().await);
@@ -137,31 +128,31 @@ async fn each_role_is_ready_while_it_reaches_its_servers() {
         Served::start(command.env("SENDONCE_APP_DATABASE_URL", &app.url))
     };
     let relay = start("relay").await;
-    until_check(&relay, 200, "relay", "active").await;
+    relay.until_check(200, "relay", "active").await;
     let (standby, worker, serve) = (start("relay").await, start("worker").await, start("serve").await);
-    until_check(&standby, 200, "relay", "standby").await;
+    standby.until_check(200, "relay", "standby").await;
     until_metric(&standby, "relay_active", 0.0).await;
-    until_check(&worker, 200, "worker_broker", "ok").await;
+    worker.until_check(200, "worker_broker", "ok").await;
     drop(standby);
 
     broker.cut();
-    until_check(&relay, 503, "relay", "no_broker").await;
-    until_check(&worker, 503, "worker_broker", "no_broker").await;
-    until_check(&serve, 200, "serve", "ok").await;
+    relay.until_check(503, "relay", "no_broker").await;
+    worker.until_check(503, "worker_broker", "no_broker").await;
+    serve.until_check(200, "serve", "ok").await;
     broker.mend();
-    until_check(&worker, 200, "worker_broker", "ok").await;
+    worker.until_check(200, "worker_broker", "ok").await;
 
     [&owner, &app].into_iter().for_each(Proxy::cut);
-    until_check(&relay, 503, "relay", "no_database").await;
-    until_check(&worker, 503, "worker_database", "no_database").await;
-    until_check(&serve, 503, "serve", "no_database").await;
+    relay.until_check(503, "relay", "no_database").await;
+    worker.until_check(503, "worker_database", "no_database").await;
+    serve.until_check(503, "serve", "no_database").await;
     until_metric(&serve, r#"ready{check="serve"}"#, 0.0).await;
     until("old figures to go", async || !scrape(&serve).await.contains_key(r#"sendonce_effects{state="in_doubt"}"#))
         .await;
     [&owner, &app].into_iter().for_each(Proxy::mend);
-    until_check(&relay, 200, "relay", "active").await;
-    until_check(&worker, 200, "worker_database", "ok").await;
-    until_check(&serve, 200, "serve", "ok").await;
+    relay.until_check(200, "relay", "active").await;
+    worker.until_check(200, "worker_database", "ok").await;
+    serve.until_check(200, "serve", "ok").await;
 
     [&owner, &app].into_iter().for_each(Proxy::stall);
     for server in [&serve, &worker, &relay] {
@@ -176,7 +167,7 @@ async fn a_blocked_broker_makes_the_relay_unready() {
     let rig = Rig::on(rabbitmq.servers.clone(), &hook.destination("crm", "0s")).await;
     let server = Served::start(rig.command("run")).await;
     rig.enqueue(effect("crm", json!({}))).await;
-    until_check(&server, 503, "relay", "broker_blocked").await;
+    server.until_check(503, "relay", "broker_blocked").await;
     until_metric(&server, "broker_blocked", 1.0).await;
     assert!(rig.run("doctor").await.stdout.contains("broker: RabbitMQ is blocked"));
 }

@@ -1,4 +1,4 @@
-//! PgBouncer in transaction mode: apps work through it, and what needs a session of its own says so.
+//! PgBouncer: apps work through it in transaction mode, and everything does in session mode.
 
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
@@ -19,7 +19,9 @@ impl Pooler {
     /// Two server connections for each role, taken in turn, so that a client seldom gets the same one twice.
     async fn start(rig: &Rig, more_settings: &str) -> Self {
         let (port, server) = (free_port(), rig.superuser_url());
-        let users = format!("\"{}\" \"\"\n\"{}\" \"\"\n", rig.role("app"), rig.role("owner"));
+        let users = ["app", "owner", "app.project", "owner.project"]
+            .map(|role| format!("\"{}\" \"\"\n", rig.role(role)))
+            .concat();
         let users = rig.file("users.txt", users);
         // It refuses to run as root, and reads its files before it changes user.
         let user = if users.metadata().unwrap().uid() == 0 { "user = nobody" } else { "" };
@@ -91,7 +93,7 @@ async fn the_library_and_the_command_work_through_it_and_leave_no_tenant_behind(
 #[tokio::test]
 async fn relay_worker_and_migrate_refuse_it_by_name() {
     let rig = Rig::new("").await;
-    for settings in ["", "ignore_startup_parameters = options,extra_float_digits"] {
+    for settings in ["", "server_round_robin = 0"] {
         let pooler = Pooler::start(&rig, settings).await;
         for words in ["relay", "worker", "migrate"] {
             let command = rig.command(words).env("SENDONCE_DATABASE_URL", pooler.url(&rig, "owner"));
@@ -99,4 +101,31 @@ async fn relay_worker_and_migrate_refuse_it_by_name() {
             output.fails_with("SENDONCE_DATABASE_URL must be a direct connection to Postgres, not to a pooler");
         }
     }
+}
+
+/// Supabase's pooler drops start-up options, and names each user `role.project`.
+#[tokio::test]
+async fn everything_works_through_it_in_session_mode() {
+    let hook = Receiver::start().await;
+    let rig = Rig::unmigrated(Servers::shared(), &hook.destination("crm", "0s")).await;
+    let (name, port) = (&rig.name, rig.superuser_url().port().unwrap());
+    let route = |role| format!("{role} = host=127.0.0.1 port={port} dbname={name} user={name}_{role}\n");
+    let settings = "pool_mode = session\ndefault_pool_size = 30\nignore_startup_parameters = options\n[databases]\n";
+    let pooler = Pooler::start(&rig, &[settings, &route("owner"), &route("app")].concat()).await;
+    let url = |role| format!("postgres://{name}_{role}.project@127.0.0.1:{}/{role}", pooler.port);
+    let pooled = |words| {
+        rig.command(words).env("SENDONCE_DATABASE_URL", url("owner")).env("SENDONCE_APP_DATABASE_URL", url("app"))
+    };
+
+    pooled("migrate").output().await.ok();
+    assert_eq!(rig.sql("select name from sendonce.roles").await, rig.role("app"));
+    let mut first = Served::start(pooled("run")).await;
+    first.until_check(200, "relay", "active").await;
+    let second = Served::start(pooled("run")).await;
+    second.until_check(200, "relay", "standby").await;
+    rig.send_one("crm").await;
+    pooled("doctor").output().await.ok();
+    pooled("restored").output().await.fails_with("stop them all first");
+    first.process.terminate().await.ok();
+    rig.send_one("crm").await;
 }

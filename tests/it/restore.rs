@@ -27,7 +27,7 @@ async fn a_restored_backup_sends_nothing_twice_and_a_move_loses_nothing() {
     Command::new("pg_dump").args(["-Fc", "-f", &dump, &old.url("owner")]).output().await.ok();
 
     let moved = restore(&old, &dump, &config, &server).await;
-    moved.run("doctor").await.fails_with("another cluster");
+    moved.run("doctor").await.fails_with("2 effects and 1 turns are held");
     assert!(moved.run("restored --nothing-lost").await.ok().contains("Put 0 effects in doubt and set 0 turns aside"));
     let _moved = moved.spawn("run");
     moved.until_state(due, "sent").await;
@@ -41,7 +41,6 @@ async fn a_restored_backup_sends_nothing_twice_and_a_move_loses_nothing() {
         new.sql("select state from sendonce.all_effects order by id").await,
         "in_doubt\nawaiting_approval\npending"
     );
-    assert_eq!(new.sql("select count(*) from sendonce.processes").await, "0");
     let _new = new.spawn("run");
     let fresh = new.enqueue(crm()).await;
     new.until_state(&fresh, "sent").await;
@@ -49,6 +48,76 @@ async fn a_restored_backup_sends_nothing_twice_and_a_move_loses_nothing() {
     new.run("status --check").await.fails_with("1 in doubt");
     new.run(&format!("resolve {due} --resend")).await.ok();
     new.until_state(due, "sent").await;
+}
+
+#[tokio::test]
+async fn a_copy_that_nobody_declares_holds_the_old_and_sends_the_new() {
+    let hook = Receiver::start().await;
+    let config = hook.destination("crm", "0s");
+    let original = Rig::new(&config).await;
+    let crm = || effect("crm", json!(1)).with("lane", "ana");
+    let mut old = original.enqueue_many(50, crm().with_sql("expires_at", "now() + '1 hour'")).await;
+    old.push(original.enqueue(crm().with("send_at", "2200-01-01Z")).await);
+    let begin = |turn| format!("select status from sendonce.begin_turn('{turn}', lease => '1 ms', tenant => 'acme')");
+    original.sql(&begin("old")).await;
+
+    for options in [None, Some(""), Some("--single-transaction")] {
+        let copy = Rig::unmigrated(Servers::shared(), &config).await;
+        if let Some(options) = options {
+            let pipe = format!("pg_dump -Fc \"$0\" | pg_restore --no-owner --no-acl {options} -d \"$1\"");
+            Command::new("sh").args(["-c", &pipe, &original.url("owner"), &copy.url("owner")]).output().await.ok();
+        } else {
+            let (mut admin, name) = (Session::open(&copy.servers.postgres).await, &copy.name);
+            admin.sql(&format!("drop database {name}")).await;
+            admin.sql(&format!("create database {name} template {}", original.name)).await;
+            admin.sql(&format!("grant {} to {}", original.role("owner"), copy.role("owner"))).await;
+        }
+        // An app gets there first.
+        let early = copy.sql(&format!("select key from {}", crm())).await;
+        copy.sql(&begin("new")).await;
+        assert_eq!(copy.sql("select turn from sendonce.recover_turns()").await, "new");
+        copy.run("status --check").await.fails_with("sendonce restored");
+
+        let _sendonce = copy.command("run --listen 127.0.0.1:0").unset("SENDONCE_APP_DATABASE_URL").spawn();
+        copy.until_state(&early, "sent").await;
+        copy.run("status --check").await.fails_with("effects 51, turns 1");
+        assert_eq!(copy.sql(&begin("old")).await, "running");
+        assert!(copy.run("restored").await.ok().contains("Put 50 effects in doubt and set 1 turn aside"));
+        assert_eq!(copy.effect(&old[50]).await["next_attempt_at"], "2200-01-01T00:00:00+00:00");
+        copy.until_state(&copy.sql(&format!("select key from {}", crm())).await, "sent").await;
+    }
+    assert!(old.iter().all(|key| hook.count(key) == 0));
+}
+
+#[tokio::test]
+async fn a_move_by_logical_replication_keeps_the_backlog_and_the_keys() {
+    let hook = Receiver::start().await;
+    let (config, server) = (hook.destination("crm", "0s"), Server::new("postgres").await);
+    Session::open(&server.servers.postgres).await.sql("alter system set wal_level = logical").await;
+    server.stack("stop").await;
+    server.stack("start").await;
+    let old = Rig::on(server.servers.clone(), &config).await;
+    old.superuser().await.sql("create publication everything for all tables").await;
+    let mut keys = old.enqueue_many(5, effect("crm", json!(1)).with("turn", "t")).await;
+
+    let new = Rig::unmigrated(Servers::shared(), &config).await;
+    new.sql(&new.run("schema").await.ok()).await;
+    let mut admin = new.superuser().await;
+    admin
+        .sql(&format!("create subscription {} connection '{}' publication everything", new.name, old.superuser_url()))
+        .await;
+    keys.push(old.enqueue(effect("crm", json!(1))).await);
+    let copied = "select count(*) from sendonce.all_effects where not exists (select from pg_subscription_rel where srsubstate <> 'r')";
+    new.until_sql(copied, "6").await;
+    admin.sql(&format!("drop subscription {}", new.name)).await;
+
+    new.run("migrate").await.ok();
+    new.run("restored --nothing-lost").await.ok();
+    new.run("token create --tenant acme").await.ok();
+    keys.extend(new.enqueue_many(6, effect("crm", json!(1)).with("turn", "t")).await);
+    let _sendonce = new.spawn("run");
+    new.until_drained().await;
+    assert!(hook.requests().len() == 7 && keys.iter().all(|key| hook.count(key) == 1));
 }
 
 const BOT_AND_MAIL: &str = "

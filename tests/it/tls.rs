@@ -49,6 +49,40 @@ async fn secure_rabbitmq(folder: &Path, port: u16) -> Server {
 }
 
 #[tokio::test]
+async fn postgres_is_trusted_as_libpq_would_trust_it() {
+    let temporary = TempDir::new().unwrap();
+    let folder = temporary.path();
+    certify(folder).await;
+    let postgres = secure_postgres(folder).await;
+    let rig = Rig::unmigrated(postgres.servers.clone(), "").await;
+    let (ca, stranger) = (folder.join("ca.pem"), folder.join("stranger.pem"));
+    // The server's certificate is for 127.0.0.1. `system` is what the machine trusts, as it does public authorities.
+    for (host, mode, root, system, refusal) in [
+        ("127.0.0.1", "verify-full", Some(&*ca), &stranger, None),
+        ("localhost", "verify-ca", Some(&ca), &stranger, None),
+        ("localhost", "require", Some(&ca), &stranger, None),
+        ("localhost", "verify-full", Some(&ca), &stranger, Some("not valid for name")),
+        ("127.0.0.1", "verify-ca", Some(&stranger), &ca, Some("UnknownIssuer")),
+        ("localhost", "verify-ca", Some(&stranger), &ca, Some("UnknownIssuer")),
+        ("127.0.0.1", "require", Some(&stranger), &ca, Some("UnknownIssuer")),
+        ("127.0.0.1", "verify-full", Some(&stranger), &ca, Some("UnknownIssuer")),
+        ("127.0.0.1", "prefer", Some("system".as_ref()), &ca, None),
+        ("127.0.0.1", "prefer", Some("system".as_ref()), &stranger, Some("UnknownIssuer")),
+        ("localhost", "verify-full", Some("system".as_ref()), &ca, Some("not valid for name")),
+        ("localhost", "verify-ca", None, &ca, Some("not valid for name")),
+    ] {
+        let root = root.map(|root| format!("&sslrootcert={}", root.display())).unwrap_or_default();
+        let url = format!("{}?sslmode={mode}{root}", rig.url("owner").replace("127.0.0.1", host));
+        let migrate = rig.command("migrate").env("SENDONCE_DATABASE_URL", url).env("SSL_CERT_FILE", system);
+        let output = migrate.unset("SSL_CERT_DIR").output().await;
+        match refusal {
+            None => drop(output.ok()),
+            Some(cause) => output.fails_with(cause),
+        }
+    }
+}
+
+#[tokio::test]
 #[ignore = "slow: scripts/test --slow"]
 async fn an_effect_is_sent_over_tls_and_a_stranger_is_refused() {
     let (temporary, port, hook) = (TempDir::new().unwrap(), free_port(), Receiver::start().await);
@@ -77,9 +111,6 @@ async fn an_effect_is_sent_over_tls_and_a_stranger_is_refused() {
 
     for (url, cause) in [
         (url("owner", "disable", "ca.pem"), "no encryption"),
-        (url("owner", "verify-full", "stranger.pem"), "UnknownIssuer"),
-        (url("owner", "require", "stranger.pem"), "UnknownIssuer"),
-        (url("owner", "verify-full", "ca.pem").replace("127.0.0.1", "localhost"), "not valid for name"),
         (url("owner", "verify-full", "missing.pem"), "missing.pem"),
     ] {
         secure("status").env("SENDONCE_DATABASE_URL", url).output().await.fails_with(cause);

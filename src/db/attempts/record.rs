@@ -27,6 +27,21 @@ impl AttemptRecord {
         self.token.is_some() && self.went_well() && self.results.len() == parts.map_or(1, Vec::len)
     }
 
+    /// The same outcomes with none of the provider's text, for when Postgres has rejected that and said `why`.
+    pub fn without_words(&self, why: &str) -> Self {
+        let bare = |result: &PartResult| PartResult {
+            reason: result.reason.as_ref().map(|_| storable(why)),
+            receipt: result.receipt.as_ref().map(|_| serde_json::json!({})),
+            ..result.clone()
+        };
+        // A claim has stored its attempt already, so that is not what Postgres rejects.
+        Self {
+            attempt: self.token.and(self.attempt.clone()),
+            results: self.results.iter().map(bare).collect(),
+            ..*self
+        }
+    }
+
     fn names(&self) -> Option<&Vec<String>> {
         self.attempt.as_ref()?.names.as_ref()
     }
@@ -85,7 +100,7 @@ pub enum Verdict {
 }
 
 /// What became of one part, in the form that `sendonce.record` reads.
-#[derive(Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct PartResult {
     pub part: usize,
     pub outcome: Verdict,

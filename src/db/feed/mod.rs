@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use sqlx::FromRow;
-use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions, PgRow};
+use sqlx::postgres::{PgListener, PgPoolOptions, PgRow};
 
-use super::session::{self, Statement, column};
-use super::{DbError, LEASE};
+use super::session::{Statement, column};
+use super::{Database, DbError, LEASE};
 use crate::effect::Hint;
 use rows::PageEntry;
 pub use rows::{Changes, Cursor, Ending, Entry, FlowId, Head, Limits, PageRequest, RowState};
@@ -30,12 +30,14 @@ pub enum SleepLock {
 }
 
 pub struct Feed {
+    database: Database,
     session: PgListener,
     seen: Snapshot,
 }
 
 impl Feed {
-    pub async fn connect(options: &PgConnectOptions) -> Result<Self> {
+    pub async fn connect(database: &Database) -> Result<Self> {
+        let options = database.options();
         let pool =
             PgPoolOptions::new().max_connections(1).acquire_timeout(TIMEOUT).max_lifetime(None).idle_timeout(None);
         // A pool hides why it cannot connect.
@@ -43,8 +45,8 @@ impl Feed {
         let mut session = PgListener::connect_with(&pool.connect_lazy_with(options.clone())).await.map_err(DbError)?;
         // A new session would not hold the lead.
         session.eager_reconnect(false);
-        session::tune(&mut session, TIMEOUT).await?;
-        let mut feed = Self { session, seen: Snapshot::default() };
+        database.set_up(&mut session, TIMEOUT).await?;
+        let mut feed = Self { database: database.clone(), session, seen: Snapshot::default() };
         // Postgres ends the session of a relay that freezes, and so passes on the lead.
         let expire =
             sqlx::query("select set_config('idle_session_timeout', $1, false)").bind(LEASE.as_millis().to_string());
@@ -232,6 +234,6 @@ impl Feed {
     }
 
     async fn rows<T: for<'r> FromRow<'r, PgRow>>(&mut self, statement: Statement<'_>) -> Result<Vec<T>> {
-        session::rows(&mut self.session, TIMEOUT, statement).await
+        self.database.rows(&mut self.session, TIMEOUT, statement).await
     }
 }

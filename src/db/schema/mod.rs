@@ -4,7 +4,7 @@ mod upgrade;
 
 use anyhow::{Context, Result, bail, ensure};
 use semver::Version;
-use sqlx::{FromRow, PgConnection, Row};
+use sqlx::{FromRow, PgConnection, PgPool, Row};
 
 use super::DbError;
 use crate::sql;
@@ -31,6 +31,13 @@ pub async fn ensure_current(db: &mut PgConnection) -> Result<()> {
         Installed::Newer(version) => bail!(newer(&version)),
         _ => bail!("the database's schema is missing or out of date: run `sendonce migrate`"),
     }
+}
+
+/// One cheap question for a health check.
+pub async fn is_current_and_writable(db: &PgPool) -> sqlx::Result<(bool, bool)> {
+    let question = sqlx::raw_sql("select sendonce.schema_version(), current_setting('transaction_read_only') = 'off'");
+    let (version, is_writable): (String, bool) = FromRow::from_row(&question.fetch_one(db).await?)?;
+    Ok((version == *sql::VERSION, is_writable))
 }
 
 /// Fails unless this connection has the rights of the schema's owner, if there is a schema.

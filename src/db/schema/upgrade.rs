@@ -49,7 +49,9 @@ pub async fn begin_migration(db: &mut PgConnection) -> Result<PgTransaction<'_>>
         // One may have started meanwhile.
         ensure_no_first_release(&mut transaction).await?;
     }
-    let script = sql::script(applied) + include_str!("retire.sql");
+    // Until `retire.sql` has run, a function may stand in two forms, and a body that calls it would not pass the check.
+    let checks = format!("set local check_function_bodies = {};", installed == Installed::Nothing);
+    let script = checks + &sql::script(applied) + include_str!("retire.sql");
     sqlx::raw_sql(AssertSqlSafe(script)).execute(&mut *transaction).await.map_err(DbError).context("cannot migrate")?;
     Ok(transaction)
 }

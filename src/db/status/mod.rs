@@ -48,6 +48,8 @@ pub struct Status {
     pub at: DateTime<Utc>,
     /// Set if the queue is too long to count at each question: figures about unfinished effects are then as of this time.
     pub counted_at: Option<DateTime<Utc>>,
+    /// Set while anything waits for `sendonce restored`.
+    pub held: Option<Held>,
     /// Every state is there.
     pub counts: Counts,
     pub destinations: Vec<Destination>,
@@ -96,6 +98,21 @@ pub struct Destination {
     pub why: Why,
     /// `why` in a sentence, without `error`.
     pub explanation: String,
+}
+
+/// What may have gone out in a time that the database has forgotten.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Held {
+    pub reason: String,
+    pub effects: i64,
+    pub turns: i64,
+}
+
+impl std::fmt::Display for Held {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { reason, effects, turns } = self;
+        write!(formatter, "{reason}; held until `sendonce restored` has run: effects {effects}, turns {turns}")
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

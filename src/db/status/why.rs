@@ -45,7 +45,8 @@ impl Status {
             .destinations
             .iter()
             .filter(|destination| matches!(destination.why, Why::Down | Why::NoRelay | Why::NoWorker | Why::Stalled));
-        doubt.into_iter().chain(troubled.map(|it| format!("{}: {}", it.label(), it.explanation))).collect()
+        let held = self.held.as_ref().map(ToString::to_string);
+        held.into_iter().chain(doubt).chain(troubled.map(|it| format!("{}: {}", it.label(), it.explanation))).collect()
     }
 }
 

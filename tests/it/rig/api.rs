@@ -3,7 +3,7 @@
 use reqwest::{Method, RequestBuilder};
 use serde_json::Value;
 
-use super::{Command, Process, Rig, http_client, within};
+use super::{Command, Process, Rig, http_client, json, until_eq, within};
 
 pub const SECRET_KEY: &str = "a key for tests, and long enough to be one";
 
@@ -26,6 +26,15 @@ impl Served {
     /// A client with a new token, made with these arguments of `token create`.
     pub async fn client(&self, rig: &Rig, arguments: &str) -> Api {
         self.with_token(rig.run(&format!("token create {arguments}")).await.ok().trim_end())
+    }
+
+    /// Waits until `/readyz` answers with `status`, and gives `standing` for `check`.
+    pub async fn until_check(&self, status: u16, check: &str, standing: &str) {
+        until_eq(check, (status, json!(standing)), async || {
+            let answer = Answer::to(http_client().get(format!("{}/readyz", self.url))).await;
+            (answer.status, answer.body["checks"][check].clone())
+        })
+        .await;
     }
 
     pub fn with_token(&self, token: &str) -> Api {

@@ -123,7 +123,12 @@ impl Rig {
     /// The `sendonce` command with these words, split at spaces, and this install's settings.
     /// `TEST_BINARY` names another build of it.
     pub fn command(&self, words: &str) -> Command {
-        Command::new(std::env::var_os("TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_sendonce").into()))
+        self.command_of(std::env::var_os("TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_sendonce").into()), words)
+    }
+
+    /// The same with another version of the program.
+    pub fn command_of(&self, program: std::ffi::OsString, words: &str) -> Command {
+        Command::new(program)
             .args(words.split_whitespace())
             .folder(self.folder.path())
             .env("SENDONCE_CONFIG", self.folder.path().join("sendonce.toml"))

@@ -18,6 +18,7 @@ pub struct Proxy {
 
 #[derive(Default)]
 struct Link {
+    port: u16,
     /// Counted, so that a cut closes connections even if it is mended at once.
     cuts: usize,
     down: bool,
@@ -29,11 +30,16 @@ impl Proxy {
     /// Forwards to the port of a URL on loopback, such as `rig.url("owner")` or `rig.servers.amqp`.
     pub async fn to(url: &str) -> Self {
         let mut url = Url::parse(url).unwrap();
-        let target = SocketAddr::from(([127, 0, 0, 1], url.port().unwrap()));
+        let port = url.port().unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
-        let (link, watched) = watch::channel(Link::default());
-        Self { url: url.into(), link, _server: AbortOnDropHandle::new(tokio::spawn(serve(listener, target, watched))) }
+        let (link, watched) = watch::channel(Link { port, ..Link::default() });
+        Self { url: url.into(), link, _server: AbortOnDropHandle::new(tokio::spawn(serve(listener, watched))) }
+    }
+
+    /// Forwards new connections to the port of another URL, as an address does after a failover.
+    pub fn retarget(&self, url: &str) {
+        self.link.send_modify(|link| link.port = Url::parse(url).unwrap().port().unwrap());
     }
 
     /// Closes every connection, and each new one until [`Self::mend`].
@@ -53,15 +59,15 @@ impl Proxy {
 
     /// Forwards again, starting with what was held back.
     pub fn mend(&self) {
-        self.link.send_modify(|link| *link = Link { cuts: link.cuts, ..Link::default() });
+        self.link.send_modify(|link| *link = Link { port: link.port, cuts: link.cuts, ..Link::default() });
     }
 }
 
-async fn serve(listener: TcpListener, target: SocketAddr, link: watch::Receiver<Link>) {
+async fn serve(listener: TcpListener, link: watch::Receiver<Link>) {
     let mut connections = JoinSet::new();
     loop {
         let client = listener.accept().await.unwrap().0;
-        let cuts = link.borrow().cuts;
+        let (target, cuts) = (SocketAddr::from(([127, 0, 0, 1], link.borrow().port)), link.borrow().cuts);
         connections.spawn(forward(client, target, link.clone(), cuts));
     }
 }

@@ -64,6 +64,15 @@ impl Server {
         server
     }
 
+    /// A Postgres that starts from a copy of another's files: as its standby, or as if it were that server itself.
+    pub async fn copy_of(url: &str, is_standby: bool) -> Self {
+        let mut copy = Self { servers: Servers::shared(), name: "postgres", folder: TempDir::new().unwrap() };
+        let backup = Command::new("pg_basebackup").args(["--checkpoint=fast", "--no-sync", "-d", url, "-D"]);
+        backup.args([copy.folder.path().join("postgres")]).args(is_standby.then_some("-R")).output().await.ok();
+        copy.servers = Servers::printed_in(&copy.stack("start").await);
+        copy
+    }
+
     /// Another node for this RabbitMQ's cluster. This one must stay up.
     pub async fn new_node(&self) -> Self {
         let mut node = Self { servers: Servers::shared(), name: self.name, folder: TempDir::new().unwrap() };
