@@ -183,7 +183,7 @@ async fn run(command: Command, engine: Engine) -> Result<ExitCode> {
 }
 
 fn schema() -> Result<ExitCode> {
-    print!("{}", crate::sql::script(0));
+    print!("{}", crate::sql::install());
     Ok(ExitCode::SUCCESS)
 }
 

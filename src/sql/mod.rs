@@ -60,7 +60,12 @@ pub fn migrations() -> &'static [Migration] {
 
 /// SQL that makes the schema current in a database whose last migration is `applied`, which is 0 if it has none.
 pub fn script(applied: i64) -> String {
-    [CREATE_SCHEMA, &definitions(applied), &stamp(), "call sendonce.apply_grants();\n"].join("\n\n")
+    [CREATE_SCHEMA, &definitions(applied), &stamp(), ""].join("\n\n")
+}
+
+/// SQL that installs the schema in an empty database, and shuts it to other roles.
+pub fn install() -> String {
+    script(0) + "call sendonce.apply_grants();\n"
 }
 
 fn definitions(applied: i64) -> String {

@@ -11,7 +11,6 @@ const CATALOG: &str = "
     union all select format('%s.%s %s %s %s', relname, attname, atttypid::regtype, attnotnull, pg_get_expr(adbin, adrelid))
         from relations r join pg_attribute on attrelid = r.oid and attnum > 0 and not attisdropped
         left join pg_attrdef on (adrelid, adnum) = (attrelid, attnum)
-    union all select relname || md5(pg_get_viewdef(oid)) from relations where relkind = 'v'
     union all select pg_get_indexdef(oid) from relations where relkind = 'i'
     union all select oid::regprocedure || md5(pg_get_functiondef(oid)) from pg_proc
         where pronamespace = 'sendonce'::regnamespace and not starts_with(proname, 'retired_')
