@@ -12,6 +12,7 @@ mod commands;
 mod conformance;
 mod console;
 mod console_browser;
+mod dependencies;
 mod doctor;
 mod dry_run;
 mod enqueue;

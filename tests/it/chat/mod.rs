@@ -5,6 +5,8 @@ mod markup;
 mod own_kind;
 mod pieces;
 mod providers;
+mod references;
+mod streams;
 mod synapse;
 mod windows;
 

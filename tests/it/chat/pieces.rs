@@ -8,7 +8,7 @@ use crate::conformance::{Api, Fault, Meaning, Mock, Provider, Recovery, WAIT};
 use crate::rig::*;
 
 /// Numbered words, enough for three pieces of `limit` characters.
-fn long_text(limit: usize) -> String {
+pub fn long_text(limit: usize) -> String {
     (0..limit * 5 / 2 / 7).map(|word| format!("w{word:05} ")).collect()
 }
 
