@@ -1,20 +1,27 @@
-//! `erase`: a tenant's messages and turn data.
+//! `erase`: a tenant's messages and turn data, or one person's.
 
 use anstream::println;
 use anyhow::Result;
 use clap::Args;
+use indicatif::ProgressBar;
+use sqlx::PgConnection;
 
 use super::output::{confirm, count, is_interactive, plain, progress};
-use crate::db::manage;
+use crate::db::manage::{self, Erased};
 use crate::db::status::{self, Audience};
 use crate::{Engine, State};
 
 #[derive(Args)]
-#[command(after_help = "Examples:\n  sendonce cancel --tenant acme --yes && sendonce erase --tenant acme --yes")]
+#[command(after_help = "Examples:
+  sendonce erase --tenant acme --to ana@example.com
+  sendonce cancel --tenant acme --yes && sendonce erase --tenant acme --yes")]
 pub struct Erase {
     /// Whose data to erase
     #[arg(long)]
     tenant: String,
+    /// Erase only what went to this address or chat
+    #[arg(long, value_name = "ADDRESS", allow_negative_numbers = true)]
+    to: Option<String>,
     /// Do not ask at a terminal
     #[arg(long, short)]
     yes: bool,
@@ -22,28 +29,23 @@ pub struct Erase {
 
 impl Erase {
     pub async fn run(self, engine: &Engine) -> Result<()> {
-        let (mut db, tenant) = (engine.owner("erase").await?, self.tenant.as_str());
-        if !self.yes && is_interactive() {
-            confirm(&format!("Erase {}'s messages and turn data for good, and end its running turns?", plain(tenant)))?;
+        let mut db = engine.owner("erase").await?;
+        match &self.to {
+            Some(address) => self.person(&mut db, address).await,
+            None => self.tenant(&mut db).await,
         }
-        let counts = status::read(&mut db, Audience::Owner(Some(tenant))).await?.counts;
-        let bar = progress("erasing", State::ALL.map(|state| counts.of(state) as u64).iter().sum());
-        let (mut after, mut erased, mut in_doubt, mut unfinished) = (0, 0, 0, 0);
-        while let Some(batch) = manage::erase(&mut db, tenant, after).await? {
-            after = batch.last;
-            erased += batch.erased;
-            in_doubt += batch.in_doubt;
-            unfinished += batch.unfinished;
-            bar.set_position((erased + in_doubt + unfinished) as u64);
-        }
-        let turns = manage::erase_turns(&mut db, tenant).await?;
-        drop(bar);
+    }
 
-        println!(
-            "Erased {} and {}. Keys, receipts and the names of turns and slots stay.",
-            count(erased, "effect"),
-            count(turns, "turn")
-        );
+    async fn tenant(&self, db: &mut PgConnection) -> Result<()> {
+        let tenant = &self.tenant;
+        self.ask(&format!("Erase {}'s messages and turn data for good, and end its running turns?", plain(tenant)))?;
+        let counts = status::read(db, Audience::Owner(Some(tenant))).await?.counts;
+        let bar = progress("erasing", State::ALL.map(|state| counts.of(state) as u64).iter().sum());
+        let Erased { erased, in_doubt, unfinished, .. } = self.effects(db, bar).await?;
+        let turns = manage::erase_turns(db, tenant).await?;
+
+        let (erased, turns) = (count(erased, "effect"), count(turns, "turn"));
+        println!("Erased {erased} and {turns}. Keys, providers' ids and the names of turns and slots stay.");
         if in_doubt > 0 {
             println!("Left {in_doubt} in doubt, since a resend needs the message: resolve them, and erase again.");
         }
@@ -51,5 +53,38 @@ impl Erase {
             println!("Left {unfinished} unfinished, still to be sent: cancel them or wait, and erase again.");
         }
         Ok(())
+    }
+
+    async fn person(&self, db: &mut PgConnection, address: &str) -> Result<()> {
+        self.ask(&format!("Erase {}'s messages to {} for good?", plain(&self.tenant), plain(address)))?;
+        manage::catch_up(db).await?;
+        let Erased { erased, in_doubt, unfinished, .. } = self.effects(db, ProgressBar::hidden()).await?;
+
+        println!("Erased {}. Keys, providers' ids and the names of turns and slots stay.", count(erased, "effect"));
+        if in_doubt > 0 {
+            println!("Left {in_doubt} in doubt, since a resend needs the message. Each is erased once it is resolved.");
+        }
+        if unfinished > 0 {
+            println!("Left {unfinished} unfinished. Each is erased once it is sent, or cancelled with `cancel --to`.");
+        }
+        Ok(())
+    }
+
+    fn ask(&self, question: &str) -> Result<()> {
+        if self.yes || !is_interactive() { Ok(()) } else { confirm(question) }
+    }
+
+    /// Each batch commits by itself, so an interrupted erasure can be repeated.
+    async fn effects(&self, db: &mut PgConnection, bar: ProgressBar) -> Result<Erased> {
+        let (address, mut all) = (self.to.as_deref(), Erased::default());
+        while let Some(batch) = manage::erase(db, &self.tenant, address, all.last).await? {
+            all.last = batch.last;
+            all.erased += batch.erased;
+            all.in_doubt += batch.in_doubt;
+            all.unfinished += batch.unfinished;
+            bar.set_position((all.erased + all.in_doubt + all.unfinished) as u64);
+        }
+        manage::erase_mentions(db, &self.tenant, address).await?;
+        Ok(all)
     }
 }

@@ -22,6 +22,9 @@ pub struct Filters {
     /// Of this turn
     #[arg(long, value_name = "ID")]
     turn: Option<String>,
+    /// To this address or chat, in `to`, `cc` or `bcc`
+    #[arg(long, value_name = "ADDRESS", allow_negative_numbers = true)]
+    to: Option<String>,
     /// Enqueued since this time (2030-01-31T09:00:00Z) or this long ago (2h)
     #[arg(long, value_name = "TIME", value_parser = time)]
     since: Option<DateTime<Utc>>,
@@ -31,8 +34,8 @@ pub struct Filters {
 }
 
 impl From<Filters> for Filter {
-    fn from(Filters { state, tenant, destination, turn, since, until }: Filters) -> Self {
-        Self { state, tenant, destination, turn, since, until, key: None }
+    fn from(Filters { state, tenant, destination, turn, to, since, until }: Filters) -> Self {
+        Self { state, tenant, destination, turn, to, since, until, key: None }
     }
 }
 

@@ -75,3 +75,14 @@ pub async fn erase_old(session: &mut Session, keep_for: Duration) -> Result<i32>
         .bind(keep_for.as_secs_f64());
     Ok(session.row::<(_,)>(statement).await?.0)
 }
+
+/// Takes the index of recipients one small step further. Gives whether there is more to do at once.
+pub async fn index_recipients(session: &mut Session) -> Result<bool> {
+    Ok(session.row::<(_,)>(sqlx::query("select sendonce.index_recipients()")).await?.0)
+}
+
+/// Whether any effect has ended in the last second.
+pub async fn is_sending(session: &mut Session) -> Result<bool> {
+    let statement = "select exists (select from sendonce.tally_log where at > now() - interval '1 second')";
+    Ok(session.row::<(_,)>(sqlx::query(statement)).await?.0)
+}

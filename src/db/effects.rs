@@ -26,7 +26,7 @@ pub enum Visibility {
 }
 
 impl Visibility {
-    fn view(self, name: &str) -> String {
+    pub(super) fn view(self, name: &str) -> String {
         match self {
             Self::All => format!("sendonce.all_{name}"),
             Self::Tenant => format!("sendonce.{name}"),
@@ -95,6 +95,8 @@ pub struct Filter {
     pub tenant: Option<String>,
     pub destination: Option<String>,
     pub turn: Option<String>,
+    /// An address in `to`, `cc` or `bcc`, or a chat's `to`.
+    pub to: Option<String>,
     pub key: Option<Uuid>,
     /// Created at or after.
     pub since: Option<DateTime<Utc>>,
@@ -138,14 +140,23 @@ async fn find<T: for<'r> FromRow<'r, PgRow> + Send + Unpin>(
     most: Option<i64>,
 ) -> Result<Vec<T>, DbError> {
     let query = format!(
-        "select e.* from sendonce.{}($1, $2, $3, $4, $5, $6, $7, $8, $9) f,
+        "select e.* from sendonce.{}($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) f,
          lateral (select {columns} from {} e where e.tenant = f.tenant and e.id = f.id offset 0) e order by f.id desc",
         if visibility == Visibility::All { "find_for" } else { "find" },
         visibility.view("effects"),
     );
-    let Filter { state, tenant, destination, turn, key, since, until } = filter;
+    let Filter { state, tenant, destination, turn, to, key, since, until } = filter;
     let query = sqlx::query_as(AssertSqlSafe(query)).bind(tenant).bind(state).bind(destination).bind(turn).bind(key);
-    query.bind(since).bind(until).bind(before).bind(most).persistent(false).fetch_all(db).await.map_err(DbError)
+    query
+        .bind(since)
+        .bind(until)
+        .bind(before)
+        .bind(most)
+        .bind(to)
+        .persistent(false)
+        .fetch_all(db)
+        .await
+        .map_err(DbError)
 }
 
 /// The current tenant's effect of that key, without its message.

@@ -34,7 +34,7 @@ pub async fn resume(db: &mut PgConnection, id: i32) -> Result<(), DbError> {
 }
 
 /// What became of one batch of a tenant's effects.
-#[derive(FromRow)]
+#[derive(Default, FromRow)]
 pub struct Erased {
     /// The next batch's `after`.
     pub last: i64,
@@ -43,9 +43,30 @@ pub struct Erased {
     pub unfinished: i64,
 }
 
-pub async fn erase(db: &mut PgConnection, tenant: &str, after: i64) -> Result<Option<Erased>, DbError> {
-    let statement = "select * from sendonce.erase_tenant($1, $2) where last is not null";
-    sqlx::query_as(statement).bind(tenant).bind(after).fetch_optional(db).await.map_err(DbError)
+/// Goes through the next batch of a tenant's effects, or of those to one `address`.
+pub async fn erase(
+    db: &mut PgConnection,
+    tenant: &str,
+    address: Option<&str>,
+    after: i64,
+) -> Result<Option<Erased>, DbError> {
+    let statement = match address {
+        Some(_) => "select * from sendonce.erase_person($1, sendonce.checked_address($3), $2) where last is not null",
+        None => "select * from sendonce.erase_tenant($1, $2) where last is not null",
+    };
+    sqlx::query_as(statement).bind(tenant).bind(after).bind(address).fetch_optional(db).await.map_err(DbError)
+}
+
+/// Erases one address, or all of a tenant's, from suppressions and from destinations' last errors.
+pub async fn erase_mentions(db: &mut PgConnection, tenant: &str, address: Option<&str>) -> Result<(), DbError> {
+    let statement = sqlx::query("select sendonce.erase_mentions($1, $2)").bind(tenant).bind(address);
+    statement.execute(db).await.map(drop).map_err(DbError)
+}
+
+/// Brings the index of recipients up to date. On its way that erases what the first release's erasure left.
+pub async fn catch_up(db: &mut PgConnection) -> Result<(), DbError> {
+    while sqlx::query_scalar("select sendonce.index_recipients()").fetch_one(&mut *db).await.map_err(DbError)? {}
+    Ok(())
 }
 
 pub async fn erase_turns(db: &mut PgConnection, tenant: &str) -> Result<i64, DbError> {

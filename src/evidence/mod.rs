@@ -93,3 +93,11 @@ impl FromStr for Reference {
         Ok(Self { key: key.parse()?, piece: piece.parse()? })
     }
 }
+
+/// An address as servers write it and, if its domain is not ASCII, as a message may have it too.
+pub(crate) fn spellings(address: &str) -> Vec<String> {
+    let unicode =
+        address.rsplit_once('@').map(|(user, domain)| format!("{user}@{}", url::quirks::domain_to_unicode(domain)));
+    let differs = |unicode: &String| address.contains("xn--") && unicode != address;
+    [address.into()].into_iter().chain(unicode.filter(differs)).collect()
+}

@@ -3,6 +3,7 @@
 mod api;
 mod auth;
 mod cached;
+mod callbacks;
 mod connections;
 mod console;
 mod health;
@@ -42,6 +43,7 @@ pub struct App {
     shared: Vec<Destination>,
     own: Own,
     memory: api::Memory,
+    callbacks: callbacks::Callbacks,
     ending_sessions: console::EndingSessions,
     routes: Routes,
     /// What `/readyz` and `/metrics` last had from the database.
@@ -63,6 +65,7 @@ impl App {
         let pool = db::pool(database, config.http.database_connections.get());
         let gate = Gate::new(&pool, config.http.requests_per_second);
         Self {
+            callbacks: callbacks::Callbacks::new(&pool),
             config,
             pool,
             gate,
@@ -99,7 +102,7 @@ fn router(routes: Routes) -> Router<Arc<App>> {
     let health = health::router().merge(metrics::router());
     let router = match routes {
         Routes::Health => health,
-        Routes::All => health.merge(api::router()).merge(console::router()),
+        Routes::All => health.merge(api::router()).merge(callbacks::router()).merge(console::router()),
     };
     let refuse = |status, why| move |request: Request| ready(console::refuse(&request, Problem::new(status, why)));
     router

@@ -51,18 +51,30 @@ async fn unblock_once(session: &mut Session, drafts_at: &mut Instant) -> Result<
     Ok((began + next_review.min(TIMER_POLL)).min(*drafts_at))
 }
 
-/// Erases old messages and updates the counts for `status`, for ever.
+/// Erases old messages, updates the counts for `status` and indexes recipients, for ever.
 /// Counting a long queue is slow, so no timer waits behind this.
 pub async fn tidy(mut session: Session, keep_for: Duration) {
     let mut reconnect = Reconnect::default();
     loop {
-        let began = Instant::now();
-        match chores::erase_old(&mut session, keep_for).await {
-            // While much is left to erase, this takes a fifth of the time, and leaves the rest for sending.
-            Ok(erased) => sleep(if erased < 500 { ERASE_EVERY } else { 4 * began.elapsed() }).await,
+        match tidy_once(&mut session, keep_for).await {
+            Ok(pause) => sleep(pause).await,
             Err(error) => reconnect.after(&error).await,
         }
     }
+}
+
+/// Gives how long to pause. While much is left to do, this takes a small share of the time, and leaves the rest for
+/// sending.
+async fn tidy_once(session: &mut Session, keep_for: Duration) -> Result<Duration> {
+    let began = Instant::now();
+    let erased = chores::erase_old(session, keep_for).await?;
+    let more_to_index = chores::index_recipients(session).await?;
+    Ok(match (erased >= 500, more_to_index) {
+        (true, _) => 4 * began.elapsed(),
+        (false, true) if chores::is_sending(session).await? => 9 * began.elapsed(),
+        (false, true) => Duration::ZERO,
+        (false, false) => ERASE_EVERY,
+    })
 }
 
 /// Takes over from dead workers, for ever.

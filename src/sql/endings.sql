@@ -1,27 +1,37 @@
 -- What follows when an effect ends, whether `settle` or `record_sent` ended it.
 
--- Tells the app how an effect ended, with another effect. One effect's reports share a lane, so they arrive in order.
-create or replace function sendonce.report(o sendonce.outcomes) returns void language plpgsql as $$
+-- Tells the app about an effect, with another effect. One effect's reports share a lane, so they arrive in order.
+-- They may quote its recipients, so they take its `keep_for`.
+create or replace function sendonce.tell(
+    of_tenant text, effect bigint, in_slot text, type text, at timestamptz, data jsonb
+) returns void language plpgsql as $$
 begin
     with report as (
-        select l.report_to, d.name, 'sendonce.report:' || l.key as turn, o.state || ':' || o.version as slot,
-               jsonb_build_object('type', 'effect.' || o.state, 'timestamp', o.finished_at, 'data', jsonb_build_object(
-                   'key', l.key, 'tenant', l.tenant, 'turn', l.turn, 'slot', l.slot, 'destination', l.destination,
-                   'state', o.state, 'attempts', o.attempts, 'receipt', o.receipt, 'error', o.error))::text as body
+        select l.report_to, l.keep_for, d.name, 'sendonce.report:' || l.key as turn,
+               jsonb_build_object('type', type, 'timestamp', at, 'data', data || jsonb_build_object(
+                   'key', l.key, 'tenant', l.tenant, 'turn', l.turn, 'slot', l.slot, 'destination', l.destination
+               ))::text as body
         from sendonce.ledger l join sendonce.destinations d on d.id = l.report_to
-        where l.tenant = o.tenant and l.id = o.id
+        where l.tenant = of_tenant and l.id = effect
     ), entry as (
         insert into sendonce.ledger (
-            id, key, digest, destination_id, bulk, tenant, turn, slot, destination, message, lane)
-        select nextval('sendonce.ids'), sendonce.ledger_key(o.tenant, turn, slot), sendonce.digest(name, body),
-               report_to, false, o.tenant, turn, slot, name, body, turn
+            id, key, digest, destination_id, bulk, tenant, turn, slot, destination, message, lane, keep_for)
+        select nextval('sendonce.ids'), sendonce.ledger_key(of_tenant, turn, in_slot), sendonce.digest(name, body),
+               report_to, false, of_tenant, turn, in_slot, name, body, turn, keep_for
         from report on conflict do nothing
         returning *
     )
-    insert into sendonce.queue (id, key, destination, size, bulk, tenant, txid, lane, place)
+    insert into sendonce.queue (id, key, destination, size, bulk, tenant, txid, lane, place, keep_for)
     select id, key, destination_id, octet_length(message), bulk, tenant, sendonce.ready(null),
-        sendonce.short_hash(tenant, lane), id
+        sendonce.short_hash(tenant, lane), id, keep_for
     from entry;
+end $$;
+
+-- Tells the app how an effect ended.
+create or replace function sendonce.report(o sendonce.outcomes) returns void language plpgsql as $$
+begin
+    perform sendonce.tell(o.tenant, o.id, o.state || ':' || o.version, 'effect.' || o.state, o.finished_at,
+        jsonb_build_object('state', o.state, 'attempts', o.attempts, 'receipt', o.receipt, 'error', o.error));
 end $$;
 
 -- The one place for hooks on endings. It runs once for each statement, which may have ended a thousand effects.

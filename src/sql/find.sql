@@ -4,7 +4,7 @@
 -- the tenant nor which index holds a state, and may read all of history to fill one page.
 create or replace function sendonce.find_for(
     only_tenant text, in_state text, to_destination text, of_turn text, with_key uuid,
-    since timestamptz, until timestamptz, before bigint, most bigint
+    since timestamptz, until timestamptz, before bigint, most bigint, to_address text default null
 ) returns table (tenant text, id bigint) language plpgsql stable rows 100 set jit = off set random_page_cost = 1.1 as $$
 declare
     home text := case when in_state in ('awaiting_approval', 'pending', 'sending') then 'sendonce.queue'
@@ -46,7 +46,11 @@ begin
         using low, high;
     end if;
 
-    if with_key is not null then
+    if to_address is not null then
+        source := '(select a.tenant, a.id, l.key, l.turn, l.destination, l.destination_id, l.created_at
+                    from (select * from sendonce.addressed_to($11, $1) order by id desc offset 0) a,
+                    lateral (select * from sendonce.ledger l where l.tenant = a.tenant and l.id = a.id offset 0) l) l';
+    elsif with_key is not null then
         source := '(select * from sendonce.ledger where key = $5 offset 0) l';
     elsif of_turn is not null then
         source := '(select * from sendonce.ledger where turn = $4 and (tenant = $1 or $1 is null) offset 0) l';
@@ -54,7 +58,7 @@ begin
         source := '(select tenant, id from sendonce.queue union all select tenant, id from sendonce.outcomes) u
                    left join sendonce.ledger l using (tenant, id)';
     end if;
-    if home is not null and num_nonnulls(with_key, of_turn, to_destination, since, until) = 0
+    if home is not null and num_nonnulls(to_address, with_key, of_turn, to_destination, since, until) = 0
         and (only_tenant is null or in_state not in ('pending', 'sent')) then
         source := home || ' p';
     elsif home is not null then
@@ -70,18 +74,19 @@ begin
         (select 'l.destination_id in (select d.id from sendonce.destinations d where d.name = $3 and d.tenant is null)'
          from sendonce.destinations d
          where only_tenant is null and d.name = to_destination and d.tenant is null limit 1),
+        case when with_key is not null then 'l.key = $5' end,
         case when of_turn is not null then 'l.turn = $4' end,
         case when since is not null then 'l.created_at >= $6' end,
         case when until is not null then 'l.created_at < $7' end
     ) || ' order by id desc limit $10'
-    using only_tenant, in_state, to_destination, of_turn, with_key, since, until, low, high, most;
+    using only_tenant, in_state, to_destination, of_turn, with_key, since, until, low, high, most, to_address;
 end $$;
 
 create or replace function sendonce.find(
     only_tenant text, in_state text, to_destination text, of_turn text, with_key uuid,
-    since timestamptz, until timestamptz, before bigint, most bigint
+    since timestamptz, until timestamptz, before bigint, most bigint, to_address text default null
 ) returns table (tenant text, id bigint) language sql stable rows 100 security definer
 set search_path = pg_catalog, pg_temp as $$
-    select * from sendonce.find_for(sendonce.current_tenant(), $2, $3, $4, $5, $6, $7, $8, $9)
+    select * from sendonce.find_for(sendonce.current_tenant(), $2, $3, $4, $5, $6, $7, $8, $9, $10)
     where sendonce.current_tenant() = coalesce($1, sendonce.current_tenant())
 $$;

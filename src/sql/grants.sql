@@ -3,7 +3,7 @@
 -- The tables that granted roles read through a policy. Each has a column `tenant`.
 create or replace function sendonce.tenant_tables() returns setof regclass language sql stable as $$
     select ('sendonce.' || name)::regclass
-    from unnest('{ledger,queue,outcomes,events,runs,leases,memories,decisions}'::text[]) name
+    from unnest('{ledger,queue,outcomes,events,runs,leases,memories,decisions,delivery_log,suppressed}'::text[]) name
 $$;
 
 -- Makes the privileges what `roles` says. Every table has row-level security. Granted roles read the tenant tables and

@@ -1,31 +1,60 @@
 -- Erasing messages and turn data, when they are old or on request. Keys stay.
 
--- A receipt stays for ever, but its `body` is content: a provider's answer, or what a dry run would have sent.
-create or replace function sendonce.without_body(receipt jsonb) returns jsonb language sql immutable
-return case when jsonb_typeof(receipt) = 'object' then receipt - 'body' else receipt end;
+-- What stays of a receipt: the provider's id and status. The rest may name a chat or hold an API's answer.
+-- WhatsApp's id holds the phone number, and a mail server's reply may quote the address.
+create or replace function sendonce.erased_receipt(receipt jsonb) returns jsonb language sql immutable
+return case when receipt is not null then jsonb_strip_nulls(jsonb_build_object(
+    'status', receipt -> 'status', 'dry_run', receipt -> 'dry_run',
+    'id', case when receipt ->> 'id' not like 'wamid.%' then receipt -> 'id' end,
+    'reply', case when receipt ->> 'reply' not like '%@%' then receipt -> 'reply' end)) end;
 
--- Erases the messages of ended effects, whose outcomes the caller has locked. Parts are named by address, so they go
--- too.
+-- Leaves only the digest of the suppressions that these effects caused.
+create or replace function sendonce.forget_suppressions(keys uuid[]) returns void language sql as $$
+    update sendonce.suppressed set address = null, key = null where key = any (keys)
+$$;
+
+-- Erases the messages of ended effects, whose outcomes the caller has locked, and all that may tell who they were for.
 create or replace function sendonce.erase(ids bigint[]) returns int language plpgsql as $$
 declare
     o record;
+    entry uuid;
+    keys uuid[];
 begin
+    if ids = '{}' then
+        return 0;
+    end if;
+    -- Or the index could take in a message that it read before this, and keep it for ever.
+    perform from sendonce.indexing for share;
     for o in
-        update sendonce.outcomes set erased = true, parts = null, receipt = sendonce.without_body(receipt)
-        where id = any (ids) returning tenant, id, logged
+        update sendonce.outcomes e
+        set erased = true, parts = null, error = null, receipt = sendonce.erased_receipt(receipt) where id = any (ids)
+        returning tenant, id, logged, (select d.family from sendonce.destinations d where d.id = e.destination)
     loop
-        with entry as (
-            update sendonce.ledger set message = null, pieces = null where tenant = o.tenant and id = o.id returning key
-        )
-        update sendonce.events set part = null, receipt = sendonce.without_body(receipt)
-        where o.logged and key = (select key from entry) and (part is not null or receipt ? 'body');
+        if o.family <> 'webhook' then
+            delete from sendonce.recipient_index where tenant = o.tenant and id = o.id and person = any (array(
+                select sendonce.short_hash('', address)
+                from (select sendonce.head(message) from sendonce.ledger where tenant = o.tenant and id = o.id
+                      offset 0) l, unnest(sendonce.addresses(l.head)) address));
+        end if;
+        update sendonce.ledger set message = null, pieces = null, lane = null where tenant = o.tenant and id = o.id
+        returning key into entry;
+        keys := keys || entry;
+        if o.logged then
+            update sendonce.events set part = null, detail = null, receipt = sendonce.erased_receipt(receipt)
+            where key = entry;
+        end if;
     end loop;
+    update sendonce.delivery_log set recipient = null, detail = null where key = any (keys);
+    perform sendonce.forget_suppressions(keys);
     return cardinality(ids);
 end $$;
 
 -- One small batch of what has been kept long enough. Gives its size.
 create or replace function sendonce.erase_old(keep_for interval) returns int language plpgsql as $$
 begin
+    delete from sendonce.nonces where digest = any (array(
+        select digest from sendonce.nonces where at < now() - interval '1 hour' order by at limit 20000
+        for update skip locked));
     return sendonce.erase_old_turns(keep_for) + sendonce.erase(
         array(select id from sendonce.outcomes where not erased and erase_at is null and state <> 'in_doubt'
               and finished_at <= now() - keep_for order by finished_at limit 500 for update skip locked)
@@ -82,7 +111,18 @@ create or replace function sendonce.erase_turns(tenant text) returns bigint lang
     select count(*) from erased;
 $$;
 
--- Goes through a tenant's next thousand effects. Of those that are over, it also erases what retention leaves.
+-- Erases those of these effects that are over, and counts them and the others.
+create or replace function sendonce.erase_ended(
+    batch bigint[], out erased bigint, out in_doubt bigint, out unfinished bigint
+) language plpgsql as $$
+begin
+    erased := sendonce.erase(array(
+        select o.id from sendonce.outcomes o where o.id = any (batch) and o.state <> 'in_doubt' for update));
+    in_doubt := (select count(*) from sendonce.outcomes o where o.id = any (batch) and o.state || '' = 'in_doubt');
+    unfinished := cardinality(batch) - erased - in_doubt;
+end $$;
+
+-- Goes through a tenant's next thousand effects.
 create or replace function sendonce.erase_tenant(
     tenant text, after bigint, out last bigint, out erased bigint, out in_doubt bigint, out unfinished bigint
 )
@@ -91,18 +131,44 @@ language plpgsql set enable_seqscan = off set jit = off as $$
 declare
     batch bigint[] := array(
         select l.id from sendonce.ledger l where l.tenant = tenant and l.id > after order by l.id limit 1000);
-    ended bigint[] := array(
-        select o.id from sendonce.outcomes o where o.id = any (batch) and o.state <> 'in_doubt' for update);
 begin
-    perform sendonce.erase(array(select o.id from sendonce.outcomes o where o.id = any (ended) and not o.erased));
-    update sendonce.outcomes o set error = null where o.id = any (ended) and o.error is not null;
-    update sendonce.ledger l set lane = null where l.tenant = tenant and l.id = any (ended) and l.lane is not null;
-    update sendonce.events e set detail = null
-    where e.key = any (array(select l.key from sendonce.ledger l where l.tenant = tenant and l.id = any (ended)))
-      and e.detail is not null;
-
-    last := batch[cardinality(batch)];
-    erased := cardinality(ended);
-    in_doubt := (select count(*) from sendonce.outcomes o where o.id = any (batch) and o.state || '' = 'in_doubt');
-    unfinished := cardinality(batch) - erased - in_doubt;
+    select batch[cardinality(batch)], * into last, erased, in_doubt, unfinished from sendonce.erase_ended(batch);
 end $$;
+
+-- Goes through a person's next thousand effects, the reports on them, and the data of those of their turns that are
+-- over. An effect that has yet to end is left to retention, which is told to keep it for no time.
+create or replace function sendonce.erase_person(
+    tenant text, address text, after bigint,
+    out last bigint, out erased bigint, out in_doubt bigint, out unfinished bigint
+)
+language plpgsql set enable_seqscan = off set jit = off as $$
+#variable_conflict use_variable
+declare
+    batch bigint[] := array(
+        select a.id from sendonce.addressed_to(address, tenant) a where a.id > after order by a.id limit 1000);
+    turns text[] := array(select distinct l.turn from sendonce.ledger l where l.tenant = tenant and l.id = any (batch));
+    reports bigint[] := array(
+        select r.id from sendonce.ledger l, lateral (
+            select r.id from sendonce.ledger r where r.turn = 'sendonce.report:' || l.key and r.tenant || '' = tenant
+            offset 0) r
+        where l.tenant = tenant and l.id = any (batch) and l.report_to is not null);
+begin
+    update sendonce.queue q set keep_for = '0' where q.id = any (batch || reports);
+    update sendonce.ledger l set keep_for = '0' where l.tenant = tenant and l.id = any (batch || reports);
+    perform sendonce.erase_ended(reports);
+    select batch[cardinality(batch)], * into last, erased, in_doubt, unfinished from sendonce.erase_ended(batch);
+
+    update sendonce.runs r set input = null, error = null
+    where r.tenant = tenant and r.turn = any (turns) and r.state = 'finished';
+    delete from sendonce.memories m where m.tenant = tenant and m.turn = any (turns)
+        and (select r.input is not null from sendonce.runs r where r.tenant = tenant and r.turn = m.turn) is not true;
+end $$;
+
+-- Erases an address, or with null all of a tenant's, from what belongs to no effect.
+create or replace function sendonce.erase_mentions(tenant text, address text) returns void language sql as $$
+    update sendonce.suppressed s
+    set address = null, key = null, reason = case when s.reason in ('bounced', 'complained') then s.reason end
+    where s.tenant = $1 and ($2 is null or s.digest = sendonce.suppression_digest($2, $1));
+    update sendonce.destinations d set error = 'the last error has been erased'
+    where coalesce(d.tenant = $1, true) and strpos(lower(d.error), sendonce.address($2)) > 0;
+$$;

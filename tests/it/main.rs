@@ -17,6 +17,7 @@ mod doctor;
 mod dry_run;
 mod enqueue;
 mod enqueue_many;
+mod evidence;
 mod examples;
 mod failover;
 mod fairness;

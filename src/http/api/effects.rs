@@ -26,6 +26,8 @@ struct Search {
     state: Option<State>,
     destination: Option<String>,
     turn: Option<String>,
+    /// An address in `to`, `cc` or `bcc`, or a chat's `to`.
+    to: Option<String>,
     /// Created at or after.
     since: Option<DateTime<Utc>>,
     /// Created before.
@@ -57,7 +59,7 @@ pub struct Attempts {
 )]
 pub async fn list_effects(call: Unchecked) -> Result<Json<Effects>, Problem> {
     let call = call.require(Permission::Read)?;
-    let Search { state, destination, turn, since, until, limit, cursor } = call.query()?;
+    let Search { state, destination, turn, to, since, until, limit, cursor } = call.query()?;
     let limit = limit.unwrap_or(100);
     if !(1..=1000).contains(&limit) {
         return Err(Problem::invalid("expected 1 to 1000").at("limit"));
@@ -70,7 +72,7 @@ pub async fn list_effects(call: Unchecked) -> Result<Json<Effects>, Problem> {
         }
         None => None,
     };
-    let filter = Filter { state, destination, turn, since, until, ..Filter::default() };
+    let filter = Filter { state, destination, turn, to, since, until, ..Filter::default() };
     let page = effects::list(db, Tenant, &filter, before, limit).await?;
     Ok(Json(Effects { next: page.next.and(page.effects.last()).map(|last| last.key), effects: page.effects }))
 }

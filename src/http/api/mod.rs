@@ -1,8 +1,9 @@
 //! The API under `/v1`, and its OpenAPI document.
 
 mod actions;
-mod body;
+pub(super) mod body;
 mod call;
+mod deliveries;
 mod destinations;
 mod effects;
 mod enqueue;
@@ -50,6 +51,9 @@ pub fn router() -> Router<Arc<App>> {
         .routes(routes!(actions::reject))
         .routes(routes!(actions::retry))
         .routes(routes!(actions::resolve))
+        .routes(routes!(deliveries::list_deliveries, deliveries::record_delivery))
+        .routes(routes!(deliveries::list_suppressions))
+        .routes(routes!(deliveries::suppress, deliveries::unsuppress))
         .routes(routes!(turns::list_turns))
         .routes(routes!(turns::recover_turns))
         .routes(routes!(turns::begin_turn))
