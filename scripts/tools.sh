@@ -87,7 +87,7 @@ make_venv() {
 need_node() {
     need npm nodejs "install Node.js 20.19 or later from https://nodejs.org"
     local folder
-    for folder in "$ROOT/tests" "$ROOT/examples/node"; do
+    for folder in "$ROOT/tests" "$ROOT/examples/node" "$ROOT/benches/peers/node"; do
         [[ $folder/node_modules/.package-lock.json -nt $folder/package-lock.json ]] ||
             npm ci --prefix "$folder" --no-audit --no-fund >&2 || die "could not install the packages of $folder"
     done

@@ -22,8 +22,7 @@ pub const fn replying(body: &'static str) -> Protocol {
 
 /// A destination's section of the configuration file.
 pub fn destination(name: &str, receiver: &Receiver, settings: &str) -> String {
-    let scheme = if settings.starts_with(SMTP) { "smtp" } else { "http" };
-    format!("[destinations.{name}]\nurl = '{scheme}://{}'\n{settings}\n", receiver.address)
+    format!("[destinations.{name}]\nurl = '{}'\n{settings}\n", receiver.url)
 }
 
 /// A backlog that lasts for all rounds of `count`. A process sends a little more while it stops.

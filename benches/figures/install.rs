@@ -15,12 +15,15 @@ use crate::measure::MB;
 
 pub struct Install {
     pub name: String,
+    pub port: u16,
+    /// Where sendonce's processes find Postgres, which may be through a proxy.
+    pub port_for_sendonce: u16,
     folder: PathBuf,
     postgres: Url,
     amqp: String,
 }
 
-fn variable(name: &str) -> Result<String> {
+pub fn variable(name: &str) -> Result<String> {
     std::env::var(name).with_context(|| format!("{name} is not set: run scripts/bench"))
 }
 
@@ -32,14 +35,21 @@ async fn execute(url: &str, sql: &str) -> Result<()> {
 impl Install {
     /// A migrated install with this TOML as its configuration file.
     pub async fn new(config: &str) -> Result<Self> {
+        let install = Self::empty().await?;
+        install.configure(config).await?;
+        Ok(install)
+    }
+
+    /// A database with nothing in it.
+    pub async fn empty() -> Result<Self> {
         let name = format!("bench_{}", &Uuid::new_v4().simple().to_string()[..12]);
         let folder = PathBuf::from(variable("BENCH_FOLDER")?).join(&name);
         std::fs::create_dir(&folder)?;
-        let (postgres, amqp) = (variable("STACK_POSTGRES_URL")?.parse()?, variable("STACK_AMQP_URL")?);
-        let install = Self { name: name.clone(), folder, postgres, amqp };
+        let (postgres, amqp): (Url, _) = (variable("STACK_POSTGRES_URL")?.parse()?, variable("STACK_AMQP_URL")?);
+        let port = postgres.port().context("STACK_POSTGRES_URL has no port")?;
+        let install = Self { name: name.clone(), port, port_for_sendonce: port, folder, postgres, amqp };
         install.as_superuser(&format!("create role {name}_owner login; create role {name}_app login")).await?;
         install.as_superuser(&format!("create database {name} owner {name}_owner")).await?;
-        install.configure(config).await?;
         Ok(install)
     }
 
@@ -49,13 +59,19 @@ impl Install {
     }
 
     /// Writes a file in the folder where commands run.
-    pub fn file(&self, name: &str, content: &str) -> Result<()> {
-        Ok(std::fs::write(self.folder.join(name), content)?)
+    pub fn file(&self, name: &str, content: &str) -> Result<PathBuf> {
+        let path = self.folder.join(name);
+        std::fs::write(&path, content)?;
+        Ok(path)
     }
 
     /// The database's URL for the role `owner` or `app`.
     pub fn url(&self, role: &str) -> String {
-        format!("postgres://{0}_{role}@127.0.0.1:{1}/{0}", self.name, self.postgres.port().unwrap_or(5432))
+        self.url_at(self.port, role)
+    }
+
+    fn url_at(&self, port: u16, role: &str) -> String {
+        format!("postgres://{0}_{role}@127.0.0.1:{port}/{0}", self.name)
     }
 
     pub async fn connect(&self, role: &str) -> Result<PgConnection> {
@@ -101,7 +117,7 @@ impl Install {
                 }
             }
         });
-        Ok(Process { id: child.id().context("no process id")?, child, address })
+        Process::of(child, address)
     }
 
     /// Frees the disk for the next scenario.
@@ -114,8 +130,9 @@ impl Install {
         let mut command = Command::new(program);
         (command.args(words.split_whitespace()).current_dir(&self.folder).kill_on_drop(true).env_clear())
             .env("SENDONCE_CONFIG", "sendonce.toml")
-            .env("SENDONCE_DATABASE_URL", self.url("owner"))
-            .env("SENDONCE_APP_DATABASE_URL", self.url("app"))
+            .env("SENDONCE_DATABASE_URL", self.url_at(self.port_for_sendonce, "owner"))
+            .env("SENDONCE_APP_DATABASE_URL", self.url_at(self.port_for_sendonce, "app"))
+            .envs(crate::receiver::authority().map(|path| ("SSL_CERT_FILE", path)))
             .env("SENDONCE_AMQP_URL", &self.amqp)
             .env("SENDONCE_AMQP__PREFIX", &self.name);
         command
@@ -129,6 +146,10 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn of(child: Child, address: String) -> Result<Self> {
+        Ok(Self { id: child.id().context("no process id")?, child, address })
+    }
+
     pub fn memory_mb(&self) -> Result<f64> {
         self.status_mb("VmRSS:")
     }

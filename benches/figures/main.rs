@@ -1,7 +1,9 @@
 //! The project's benchmark. `scripts/bench` starts the servers and runs this; docs/benchmarks.md has the results.
 
 mod client;
+mod contestant;
 mod crowd;
+mod distant;
 mod drain;
 mod enqueue;
 mod fill;
@@ -9,6 +11,7 @@ mod history;
 mod install;
 mod kinds;
 mod measure;
+mod peers;
 mod receiver;
 mod steady;
 
@@ -18,6 +21,10 @@ use futures_util::future::LocalBoxFuture;
 type Scenario = (&'static str, fn() -> LocalBoxFuture<'static, Result<()>>);
 
 const SCENARIOS: &[Scenario] = &[
+    ("backlogs", || Box::pin(peers::backlogs())),
+    ("commits", || Box::pin(peers::commits())),
+    ("latency", || Box::pin(peers::latency())),
+    ("distant", || Box::pin(distant::distant())),
     ("fairness", || Box::pin(crowd::fairness())),
     ("million", || Box::pin(crowd::million())),
     ("tenants", || Box::pin(crowd::tenants())),

@@ -50,9 +50,13 @@ impl FromIterator<f64> for Samples {
 
 impl Samples {
     pub fn median(&self) -> f64 {
+        self.percentile(50)
+    }
+
+    pub fn percentile(&self, percent: usize) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);
-        sorted[sorted.len() / 2]
+        sorted[sorted.len() * percent / 100]
     }
 
     pub fn least(&self) -> f64 {
@@ -88,9 +92,15 @@ pub fn report(what: &str, value: f64, unit: &str, goal: Goal, detail: &str) {
 
 /// Reports the median of the rounds' ratios, since a machine's speed drifts less within a round than between two.
 pub fn compare(what: &str, rates: &Samples, base: &Samples, goal: Goal) {
+    compare_in("/s", what, rates, base, goal);
+}
+
+pub fn compare_in(unit: &str, what: &str, rates: &Samples, base: &Samples, goal: Goal) {
     let ratios: Samples = rates.0.iter().zip(&base.0).map(|(rate, base)| rate / base).collect();
     let (least, most) = (ratios.least(), ratios.most());
-    let detail = format!("{least:.2} to {most:.2}; {:.0}/s against {:.0}/s", rates.median(), base.median());
+    let (ours, theirs) = (rates.median(), base.median());
+    let decimals = if ours < 100.0 { 2 } else { 0 };
+    let detail = format!("{least:.2} to {most:.2}; {ours:.decimals$}{unit} against {theirs:.decimals$}{unit}");
     report(what, ratios.median(), "x", goal, &detail);
 }
 

@@ -2,15 +2,23 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::Notify;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
+
+use crate::install::variable;
+use crate::measure::Samples;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 /// A webhook with this body is counted apart from the rest.
@@ -19,11 +27,13 @@ pub const PROBE: &str = r#""probe""#;
 #[derive(Clone, Copy)]
 pub enum Protocol {
     Http { body: &'static str, delay: Duration },
+    Https,
     Smtp,
 }
 
 pub struct Receiver {
     pub address: SocketAddr,
+    pub url: String,
     pub messages: Arc<Counter>,
     pub probes: Arc<Counter>,
     _listening: AbortOnDropHandle<()>,
@@ -35,6 +45,7 @@ pub struct Counter {
     count: AtomicU64,
     awaited: AtomicU64,
     reached: Notify,
+    ages_ms: Mutex<Vec<f64>>,
 }
 
 impl Counter {
@@ -49,6 +60,18 @@ impl Counter {
             reached.with_context(|| format!("only {} of {count} messages arrived", self.get()))?;
         }
         Ok(())
+    }
+
+    /// How long after its making each message arrived, of those that say when that was.
+    pub fn ages_ms(&self) -> Samples {
+        Samples(self.ages_ms.lock().unwrap().clone())
+    }
+
+    fn note_age(&self, message: &[u8]) -> Option<()> {
+        let (_, rest) = str::from_utf8(message).ok()?.split_once("born-")?;
+        let born = UNIX_EPOCH + Duration::from_micros(rest.split_once('-')?.0.parse().ok()?);
+        self.ages_ms.lock().unwrap().push(born.elapsed().ok()?.as_secs_f64() * 1e3);
+        Some(())
     }
 
     fn add(&self) {
@@ -67,23 +90,49 @@ impl Receiver {
         let address = listener.local_addr()?;
         let (messages, probes) = (Arc::<Counter>::default(), Arc::<Counter>::default());
         let counters = (messages.clone(), probes.clone());
+        let (scheme, tls) = match protocol {
+            Protocol::Http { .. } => ("http", None),
+            Protocol::Https => ("https", Some(acceptor()?)),
+            Protocol::Smtp => ("smtp", None),
+        };
         let listening = tokio::spawn(async move {
             loop {
                 let (stream, _) = listener.accept().await.expect("the receiver cannot accept a connection");
-                let (stream, (messages, probes)) = (BufReader::new(stream), counters.clone());
+                let ((messages, probes), tls) = (counters.clone(), tls.clone());
                 tokio::spawn(async move {
-                    match protocol {
-                        Protocol::Http { body, delay } => http(stream, body, delay, &messages, &probes).await,
-                        Protocol::Smtp => smtp(stream, &messages).await,
+                    match (protocol, tls) {
+                        (_, Some(tls)) => http(tls.accept(stream).await?, "", Duration::ZERO, &messages, &probes).await,
+                        (Protocol::Http { body, delay }, _) => http(stream, body, delay, &messages, &probes).await,
+                        _ => smtp(BufReader::new(stream), &messages).await,
                     }
                 });
             }
         });
-        Ok(Self { address, messages, probes, _listening: AbortOnDropHandle::new(listening) })
+        Ok(Self {
+            address,
+            url: format!("{scheme}://{address}"),
+            messages,
+            probes,
+            _listening: AbortOnDropHandle::new(listening),
+        })
     }
 }
 
-async fn next_line(stream: &mut BufReader<TcpStream>, line: &mut Vec<u8>) -> io::Result<()> {
+/// The certificate that signed the receiver's. `scripts/bench` makes both.
+pub fn authority() -> Option<PathBuf> {
+    Some(PathBuf::from(std::env::var_os("BENCH_FOLDER")?).join("ca.pem"))
+}
+
+fn acceptor() -> Result<TlsAcceptor> {
+    let pem = PathBuf::from(variable("BENCH_FOLDER")?).join("receiver.pem");
+    let config = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(vec![CertificateDer::from_pem_file(&pem)?], PrivateKeyDer::from_pem_file(&pem)?)?;
+    Ok(Arc::new(config).into())
+}
+
+async fn next_line(stream: &mut (impl AsyncBufRead + Unpin), line: &mut Vec<u8>) -> io::Result<()> {
     line.clear();
     match stream.read_until(b'\n', line).await? {
         0 => Err(io::ErrorKind::UnexpectedEof.into()),
@@ -92,7 +141,7 @@ async fn next_line(stream: &mut BufReader<TcpStream>, line: &mut Vec<u8>) -> io:
 }
 
 async fn http(
-    mut stream: BufReader<TcpStream>,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
     body: &str,
     delay: Duration,
     messages: &Counter,
@@ -100,7 +149,7 @@ async fn http(
 ) -> io::Result<()> {
     let reply =
         format!("HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n{body}", body.len());
-    let (mut line, mut request) = (Vec::new(), Vec::new());
+    let (mut stream, mut line, mut request) = (BufReader::new(stream), Vec::new(), Vec::new());
     loop {
         request.clear();
         next_line(&mut stream, &mut line).await?;
@@ -115,12 +164,16 @@ async fn http(
             // Matrix asks who it is.
             [] => {}
             request if request == PROBE.as_bytes() => probes.add(),
-            _ => messages.add(),
+            request => {
+                messages.note_age(request);
+                messages.add();
+            }
         }
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
         }
         stream.write_all(reply.as_bytes()).await?;
+        stream.flush().await?;
     }
 }
 
