@@ -47,6 +47,12 @@ pub struct Enqueue {
     /// Effects in one lane go one after another
     #[arg(long)]
     lane: Option<String>,
+    /// Send it once this slot of its turn is sent
+    #[arg(long, value_name = "SLOT")]
+    after: Option<String>,
+    /// Send it only if this slot of its turn reaches nobody
+    #[arg(long, value_name = "SLOT")]
+    instead_of: Option<String>,
     /// Bulk yields to normal
     #[arg(long, hide_possible_values = true, value_name = "normal|bulk")]
     priority: Option<Priority>,
@@ -157,6 +163,8 @@ impl Enqueue {
     fn complete(&self, mut effect: Effect) -> Effect {
         effect.tenant = effect.tenant.or_else(|| self.tenant.clone());
         effect.lane = effect.lane.or_else(|| self.lane.clone());
+        effect.after = effect.after.or_else(|| self.after.clone());
+        effect.instead_of = effect.instead_of.or_else(|| self.instead_of.clone());
         effect.priority = effect.priority.or(self.priority);
         effect.send_at = effect.send_at.or(self.send_at);
         effect.expires_at = effect.expires_at.or(self.expires_at);
@@ -168,7 +176,7 @@ impl Enqueue {
     }
 }
 
-async fn connect(engine: &Engine) -> Result<PgConnection> {
+pub(super) async fn connect(engine: &Engine) -> Result<PgConnection> {
     let Some(options) = engine.restricted_options("enqueue")? else {
         return engine.owner("enqueue").await;
     };
@@ -178,13 +186,13 @@ async fn connect(engine: &Engine) -> Result<PgConnection> {
     Ok(db)
 }
 
-async fn commit(mut transaction: PgTransaction<'_>) -> Result<()> {
+pub(super) async fn commit(mut transaction: PgTransaction<'_>) -> Result<()> {
     db::request::commit_durably(&mut transaction, db::request::Reach::Transaction).await?;
     let unsure = "the commit failed, so all of it was enqueued or none; running this again is safe";
     transaction.commit().await.map_err(db::DbError).context(unsure)
 }
 
-fn explain(error: Error) -> anyhow::Error {
+pub(super) fn explain(error: Error) -> anyhow::Error {
     match error {
         Error::Database(error) => db::DbError(error).into(),
         Error::Invalid { reason, .. } if reason == "no tenant is set" => anyhow!("{reason}: give --tenant"),

@@ -15,6 +15,7 @@ mod restored;
 mod roles;
 mod setup;
 mod status;
+mod stream;
 mod token;
 
 use std::path::PathBuf;
@@ -80,6 +81,8 @@ enum Command {
     Destination(destination::Destination),
     /// Enqueue one effect, or a file of them
     Enqueue(Box<enqueue::Enqueue>),
+    /// Show a chat message while it is being written
+    Stream(stream::Stream),
     /// Count effects, and say why each destination waits
     Status(status::Status),
     /// List effects, newest first
@@ -158,6 +161,7 @@ async fn run(command: Command, engine: Engine) -> Result<ExitCode> {
         Command::Migrate => setup::migrate(&engine).await?,
         Command::Schema => return schema(),
         Command::Enqueue(enqueue) => enqueue.run(&engine).await?,
+        Command::Stream(stream) => stream.run(&engine).await?,
         Command::Grant(grant) => grant.run(&engine).await?,
         Command::Run(on) => roles::run(engine, &[Role::Relay, Role::Worker, Role::Serve], Some(on.listen)).await?,
         Command::Relay(on) => roles::run(engine, &[Role::Relay], on.listen).await?,

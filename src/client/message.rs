@@ -7,6 +7,8 @@ use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 
+use super::Chat;
+
 /// What an effect can carry: a [`Mail`], a [`Chat`], or any JSON, such as `json!(order)` for a webhook.
 pub trait IntoMessage {
     /// The message as JSON.
@@ -124,7 +126,7 @@ impl Mail {
     }
 }
 
-/// A file in a [`Mail`].
+/// A file in a [`Mail`] or a [`Chat`].
 #[derive(Clone, Debug, Serialize)]
 #[must_use]
 pub struct Attachment {
@@ -145,41 +147,5 @@ impl Attachment {
     /// Shows it within the HTML, which refers to it as `cid:ID`.
     pub fn content_id(self, id: impl Into<String>) -> Self {
         Self { content_id: Some(id.into()), ..self }
-    }
-}
-
-/// A message for a `telegram`, `slack`, `discord` or `matrix` destination. A long text is sent in pieces.
-#[derive(Clone, Debug, Serialize)]
-#[must_use]
-pub struct Chat {
-    to: String,
-    text: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    format: Option<&'static str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    thread: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    reply_to: Option<String>,
-}
-
-impl Chat {
-    /// Text that is shown as it is, for the chat, channel or room with the id `to`.
-    pub fn plain(to: impl ToString, text: impl Into<String>) -> Self {
-        Self { to: to.to_string(), text: text.into(), format: None, thread: None, reply_to: None }
-    }
-
-    /// CommonMark, which is converted for the provider.
-    pub fn markdown(to: impl ToString, text: impl Into<String>) -> Self {
-        Self { format: Some("markdown"), ..Self::plain(to, text) }
-    }
-
-    /// Posts it in a thread or topic.
-    pub fn thread(self, id: impl ToString) -> Self {
-        Self { thread: Some(id.to_string()), ..self }
-    }
-
-    /// Makes it an answer to a message.
-    pub fn reply_to(self, id: impl ToString) -> Self {
-        Self { reply_to: Some(id.to_string()), ..self }
     }
 }

@@ -1,9 +1,11 @@
 //! The app's side: calls of the SQL functions, on the caller's own connection.
 
 mod arguments;
+mod chat;
 mod enqueue;
 mod error;
 mod message;
+mod stream;
 mod turn;
 pub mod turns;
 
@@ -13,11 +15,15 @@ use uuid::Uuid;
 pub use arguments::{Effect, Priority};
 #[cfg(feature = "server")]
 pub(crate) use arguments::{duration, parse_time};
+pub use chat::{Chat, Slot, Target};
 #[cfg(feature = "server")]
 pub(crate) use enqueue::enqueue_all_with;
 pub use enqueue::{Enqueued, Outcome, enqueue, enqueue_all};
 pub use error::{Error, Result};
-pub use message::{Attachment, Chat, IntoMessage, Mail};
+pub use message::{Attachment, IntoMessage, Mail};
+#[cfg(feature = "server")]
+pub(crate) use stream::stream_with;
+pub use stream::{DraftOutcome, Streamed, stream};
 pub use turn::Turn;
 
 use crate::effect::State;

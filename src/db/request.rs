@@ -3,7 +3,7 @@
 use sqlx::{AssertSqlSafe, PgConnection, PgPool, PgTransaction};
 
 use super::DbError;
-use crate::client::{self, Effect, Enqueued};
+use crate::client::{self, Effect, Enqueued, Streamed};
 
 /// How far a setting reaches.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,9 +26,19 @@ pub async fn begin(db: &PgPool, tenant: Option<&str>) -> sqlx::Result<PgTransact
     Ok(transaction)
 }
 
-/// A whole request in one round trip. Postgres tests a condition that names no column before it makes any row.
+/// A whole request in one round trip.
 pub async fn enqueue_all(pool: &PgPool, effects: &[Effect]) -> client::Result<Vec<Enqueued>> {
-    client::enqueue_all_with(pool, effects, &format!(" where (select {} is not null)", settings())).await
+    client::enqueue_all_with(pool, effects, &with_settings()).await
+}
+
+/// A draft, in one round trip.
+pub async fn stream(pool: &PgPool, draft: &Effect) -> client::Result<Streamed> {
+    client::stream_with(pool, draft, &with_settings()).await
+}
+
+/// Postgres tests a condition that names no column before it makes any row.
+fn with_settings() -> String {
+    format!(" where (select {} is not null)", settings())
 }
 
 /// Requests would use up the pool if they waited for a lock that an app holds, or ran on after their client was answered.

@@ -109,9 +109,9 @@ create or replace function sendonce.replaced_by(effect bigint) returns text lang
     select format('slot "%s" %s instead of it', other.slot, case when q.id is null then 'went' else 'is going' end)
     from (select o.tenant, l.turn from sendonce.outcomes o join sendonce.ledger l using (tenant, id) where id = effect) l
     join sendonce.ledger other on other.turn = l.turn and other.tenant || '' = l.tenant and other.instead_of is not null
-    join sendonce.dependencies d on (d.id, d.role, d.awaited) = (other.id, 'instead_of', effect) and d.met
+    join sendonce.dependencies d on (d.id, d.role, d.awaited) = (other.id, 'instead_of', effect)
     left join sendonce.queue q on q.id = other.id left join sendonce.outcomes o on o.id = other.id
-    where q.id is not null or sendonce.may_have_arrived(o) limit 1
+    where q.id is not null and d.met or sendonce.may_have_arrived(o) limit 1
 $$;
 
 -- Makes a row that `retry` has reopened wait again for all that it depends on, and for an approval that it never got.

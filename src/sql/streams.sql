@@ -120,6 +120,9 @@ begin
     if stream is null then
         return null;
     elsif sendonce.is_held(stream) then
+        -- That waits for a person, so the final text steps out of its lane.
+        select * into q from sendonce.queue where id = effect for update skip locked;
+        perform sendonce.keep_waiting(q, null, null);
         return now() + interval '10 seconds';
     end if;
     select * into q from sendonce.queue where id = stream and claim is null for update skip locked;

@@ -5,6 +5,7 @@ pub(super) mod body;
 mod call;
 mod deliveries;
 mod destinations;
+mod drafts;
 mod effects;
 mod enqueue;
 mod turns;
@@ -43,6 +44,7 @@ struct Document;
 pub fn router() -> Router<Arc<App>> {
     let (router, document) = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(enqueue::enqueue))
+        .routes(routes!(drafts::stream))
         .routes(routes!(effects::list_effects))
         .routes(routes!(effects::get_effect))
         .routes(routes!(effects::list_attempts))

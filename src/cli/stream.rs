@@ -1,0 +1,124 @@
+//! `stream`: one draft, or a whole reply as it arrives on standard input.
+
+use std::collections::BTreeMap;
+use std::io::{Read, stdin};
+use std::time::Duration;
+
+use anstream::println;
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde_json::value::{RawValue, to_raw_value};
+use sqlx::{Connection, PgConnection};
+use tokio::sync::watch;
+
+use super::enqueue::{commit, connect, explain};
+use crate::Engine;
+use crate::client::{self, Effect, Enqueued, Streamed};
+
+/// No provider shows drafts faster.
+const PAUSE: Duration = Duration::from_millis(100);
+const TEXT_LIMIT: usize = 4 << 20;
+
+#[derive(Args)]
+#[command(after_help = r#"Examples:
+  my-agent | sendonce stream --tenant acme --turn turn-7 --slot reply --destination bot \
+      --message '{"to": 123456789, "format": "markdown"}'
+  sendonce stream --tenant acme --turn turn-7 --slot reply --destination bot \
+      --message '{"to": 123456789, "text": "Let me look"}'
+
+A message with a text is one draft, and `sendonce enqueue` gives the final text. Without a text, standard input
+is shown as it arrives, and is enqueued as the final text when it ends."#)]
+pub struct Stream {
+    /// Whose reply it is
+    #[arg(long)]
+    tenant: Option<String>,
+    /// The unit of work that wants it sent
+    #[arg(long, value_name = "ID")]
+    turn: String,
+    /// Its name within the turn
+    #[arg(long)]
+    slot: String,
+    /// The name of the way out
+    #[arg(long)]
+    destination: String,
+    /// A chat message
+    #[arg(long, value_name = "JSON")]
+    message: String,
+    /// Effects in one lane go one after another
+    #[arg(long)]
+    lane: Option<String>,
+    /// Print JSON: key and outcome, and a final text's state
+    #[arg(long)]
+    json: bool,
+}
+
+type Fields = BTreeMap<String, Box<RawValue>>;
+
+impl Stream {
+    pub async fn run(self, engine: &Engine) -> Result<()> {
+        let fields: Fields = serde_json::from_str(&self.message).context("--message is not a JSON object")?;
+        let mut db = connect(engine).await?;
+        if !fields.contains_key("text") {
+            return self.follow_input(&mut db, fields).await;
+        }
+        let streamed @ Streamed { key, outcome } = draft(&mut db, &self.effect(&fields)?).await?;
+        match self.json {
+            true => println!("{}", serde_json::to_string(&streamed)?),
+            false => println!("{key} {outcome}"),
+        }
+        Ok(())
+    }
+
+    async fn follow_input(&self, db: &mut PgConnection, mut fields: Fields) -> Result<()> {
+        let (writer, mut input) = watch::channel(Vec::new());
+        // A thread of its own, since the runtime would wait for a blocked read before it let an error end the program.
+        let reader = std::thread::spawn(move || read_input(&writer));
+        while input.changed().await.is_ok() {
+            // The last character may be only half there.
+            let text = to_raw_value(input.borrow_and_update().utf8_chunks().next().map_or("", |chunk| chunk.valid()))?;
+            fields.insert("text".into(), text);
+            draft(db, &self.effect(&fields)?).await?;
+            tokio::time::sleep(PAUSE).await;
+        }
+        reader.join().ok().context("the reader panicked")?.context("standard input")?;
+
+        let text = String::from_utf8(input.borrow().clone()).context("standard input is not UTF-8")?;
+        ensure!(!text.trim().is_empty(), "standard input has no text, so nothing was enqueued");
+        fields.insert("text".into(), to_raw_value(text.trim_end())?);
+        let mut transaction = db.begin().await?;
+        let enqueued = client::enqueue(&mut *transaction, &self.effect(&fields)?).await.map_err(explain)?;
+        commit(transaction).await?;
+        let Enqueued { key, outcome, state } = enqueued;
+        match self.json {
+            true => println!("{}", serde_json::to_string(&enqueued)?),
+            false => println!("{key} {outcome} {state}"),
+        }
+        Ok(())
+    }
+
+    fn effect(&self, fields: &Fields) -> Result<Effect> {
+        let mut effect = Effect::new(&self.turn, &self.slot, &self.destination, to_raw_value(fields)?);
+        (effect.tenant, effect.lane) = (self.tenant.clone(), self.lane.clone());
+        Ok(effect)
+    }
+}
+
+/// In a transaction, since an unnamed statement passes through a pooler only there.
+async fn draft(db: &mut PgConnection, effect: &Effect) -> Result<Streamed> {
+    let mut transaction = db.begin().await?;
+    let streamed = client::stream(&mut *transaction, effect).await.map_err(explain)?;
+    transaction.commit().await?;
+    Ok(streamed)
+}
+
+/// Adds what arrives to `text`, until the input ends.
+fn read_input(text: &watch::Sender<Vec<u8>>) -> Result<()> {
+    let mut input = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(stdin());
+    let mut buffer = [0; 8192];
+    while let length @ 1.. = input.read(&mut buffer)? {
+        ensure!(text.borrow().len() + length <= TEXT_LIMIT, "the text is over 4 MiB");
+        text.send_modify(|text| text.extend(&buffer[..length]));
+    }
+    Ok(())
+}
