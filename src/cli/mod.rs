@@ -11,6 +11,7 @@ mod logs;
 mod look;
 mod output;
 mod pause;
+mod reload;
 mod restored;
 mod roles;
 mod setup;
@@ -29,6 +30,8 @@ use clap_complete::Shell;
 use crate::Engine;
 use crate::config::Config;
 use crate::db::effects::Action;
+use logs::Logs;
+use reload::Reload;
 use roles::Role;
 
 /// Sends each mail, chat message and webhook once, from a Postgres transaction.
@@ -148,25 +151,27 @@ fn start(cli: Cli) -> Result<ExitCode> {
         _ => {}
     }
     let config = Config::load(cli.config.as_deref(), cli.env_file.as_deref())?;
-    logs::start(&config.log);
+    let reload = Reload { logs: Logs::start(&config.log), file: cli.config, env_file: cli.env_file };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(run(cli.command, Engine::new(config)));
+    let result = runtime.block_on(run(cli.command, Engine::new(config), reload));
     // A name lookup that hangs must not keep the process alive.
     runtime.shutdown_background();
     result
 }
 
-async fn run(command: Command, engine: Engine) -> Result<ExitCode> {
+async fn run(command: Command, engine: Engine, reload: Reload) -> Result<ExitCode> {
     match command {
         Command::Migrate => setup::migrate(&engine).await?,
         Command::Schema => return schema(),
         Command::Enqueue(enqueue) => enqueue.run(&engine).await?,
         Command::Stream(stream) => stream.run(&engine).await?,
         Command::Grant(grant) => grant.run(&engine).await?,
-        Command::Run(on) => roles::run(engine, &[Role::Relay, Role::Worker, Role::Serve], Some(on.listen)).await?,
-        Command::Relay(on) => roles::run(engine, &[Role::Relay], on.listen).await?,
-        Command::Worker(on) => roles::run(engine, &[Role::Worker], on.listen).await?,
-        Command::Serve(on) => roles::run(engine, &[Role::Serve], Some(on.listen)).await?,
+        Command::Run(on) => {
+            roles::run(engine, reload, &[Role::Relay, Role::Worker, Role::Serve], Some(on.listen)).await?
+        }
+        Command::Relay(on) => roles::run(engine, reload, &[Role::Relay], on.listen).await?,
+        Command::Worker(on) => roles::run(engine, reload, &[Role::Worker], on.listen).await?,
+        Command::Serve(on) => roles::run(engine, reload, &[Role::Serve], Some(on.listen)).await?,
         Command::Destination(destination) => destination.run(&engine).await?,
         Command::Token(token) => token.run(&engine).await?,
         Command::Status(status) => return status.run(&engine).await,

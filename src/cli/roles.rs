@@ -1,13 +1,16 @@
 //! The long-running commands: `relay`, `worker`, `serve` and `run`.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 
 use anyhow::{Context, Result};
 use clap::Args;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, OptionFuture};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::{JoinError, JoinSet};
-use tokio_util::sync::CancellationToken;
+use tokio::task::JoinSet;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::reload::Reload;
 use crate::telemetry::traces::Export;
 use crate::{Engine, db, http};
 
@@ -37,40 +40,89 @@ pub enum Role {
     Serve,
 }
 
-/// Runs until a signal comes or a role fails, and then stops the rest cleanly.
-pub async fn run(engine: Engine, wanted: &[Role], listen: Option<SocketAddr>) -> Result<()> {
+/// Runs until SIGTERM or SIGINT comes or a role fails, and then stops the rest cleanly.
+///
+/// On SIGHUP the roles start anew with what `reload` gives, beside the old ones, which finish their sends in flight.
+pub async fn run(engine: Engine, reload: Reload, wanted: &[Role], listen: Option<SocketAddr>) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hangup = signal(SignalKind::hangup())?;
     // A thousand destinations or clients need more than the usual 1,024 open files.
     rlimit::increase_nofile_limit(1 << 20).context("cannot raise the limit on open files")?;
     check_restricted(&engine).await?;
-    let _traces = wanted.contains(&Role::Worker).then(|| Export::start(engine.config())).transpose()?;
+    let (has_relay, has_worker) = (wanted.contains(&Role::Relay), wanted.contains(&Role::Worker));
+    let _traces = has_worker.then(|| Export::start(engine.config())).transpose()?;
 
-    let stop = CancellationToken::new();
-    let mut roles = JoinSet::new();
-    let (sender, stopped) = (engine.clone(), stop.clone().cancelled_owned());
-    match (wanted.contains(&Role::Relay), wanted.contains(&Role::Worker)) {
-        (true, true) => drop(roles.spawn(async move { sender.run(stopped).await })),
-        (true, false) => drop(roles.spawn(async move { sender.relay(stopped).await })),
-        (false, true) => drop(roles.spawn(async move { sender.worker(stopped).await })),
-        (false, false) => {}
-    }
-    if let Some(address) = listen {
-        let routes = if wanted.contains(&Role::Serve) { http::Routes::All } else { http::Routes::Health };
-        roles.spawn(http::serve(engine.http(routes)?, address, stop.clone()));
-    }
-
-    let outcome = |ended: Result<Result<()>, JoinError>| ended?;
-    let mut result = tokio::select! {
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-        Some(ended) = roles.join_next() => outcome(ended),
+    let listener = OptionFuture::from(listen.map(http::listen)).await.transpose()?;
+    let mut running =
+        Running { wanted, listener, tasks: JoinSet::new(), current: None, exiting: CancellationToken::new() };
+    running.start(engine)?;
+    let mut result = loop {
+        tokio::select! {
+            _ = terminate.recv() => break Ok(()),
+            _ = interrupt.recv() => break Ok(()),
+            _ = hangup.recv() => match reload.check(has_relay, has_worker).await {
+                Ok(engine) => {
+                    reload.apply_to_logs(&engine);
+                    running.start(engine)?;
+                    tracing::info!("reloaded the configuration");
+                }
+                Err(error) => tracing::error!("kept the old configuration: {error:#}"),
+            },
+            Some(ended) = running.tasks.join_next() => match ended? {
+                Ended { was_asked: false, result } => break result,
+                Ended { result: Err(error), .. } => tracing::error!("under the old configuration: {error:#}"),
+                Ended { .. } => {}
+            },
+        }
     };
-    stop.cancel();
+    running.exiting.cancel();
+    running.listener = None;
     tracing::info!("stopping, once the sends in flight are recorded");
-    while let Some(ended) = roles.join_next().await {
-        result = result.and(outcome(ended));
+    while let Some(ended) = running.tasks.join_next().await {
+        result = result.and(ended?.result);
     }
     result.inspect(|()| tracing::info!("stopped"))
+}
+
+/// The roles' tasks, under the current configuration and any earlier one.
+struct Running<'a> {
+    wanted: &'a [Role],
+    /// It stays open through a reload, so that no client is turned away.
+    listener: Option<TcpListener>,
+    tasks: JoinSet<Ended>,
+    /// Stops the tasks of the current configuration when it is dropped.
+    current: Option<DropGuard>,
+    exiting: CancellationToken,
+}
+
+struct Ended {
+    /// Whether it had been told to stop.
+    was_asked: bool,
+    result: Result<()>,
+}
+
+impl Running<'_> {
+    fn start(&mut self, engine: Engine) -> Result<()> {
+        let (engine, stop) = (engine, self.exiting.child_token());
+        let has = |role| self.wanted.contains(&role);
+        let mut spawn = |role: BoxFuture<'static, Result<()>>| {
+            let stop = stop.clone();
+            self.tasks.spawn(role.map(move |result| Ended { was_asked: stop.is_cancelled(), result }));
+        };
+        if let Some(listener) = &self.listener {
+            let routes = if has(Role::Serve) { http::Routes::All } else { http::Routes::Health };
+            spawn(http::serve(engine.http(routes)?, listener.try_clone()?, stop.clone()).boxed());
+        }
+        let stopped = stop.clone().cancelled_owned();
+        match (has(Role::Relay), has(Role::Worker)) {
+            (true, true) => spawn(async move { engine.run(stopped).await }.boxed()),
+            (true, false) => spawn(async move { engine.relay(stopped).await }.boxed()),
+            (false, true) => spawn(async move { engine.worker(stopped).await }.boxed()),
+            (false, false) => {}
+        }
+        self.current = Some(stop.drop_guard());
+        Ok(())
+    }
 }
 
 /// A database that is down is left for the roles to wait for.

@@ -110,10 +110,16 @@ fn router(routes: Routes) -> Router<Arc<App>> {
         .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED, "see the Allow header"))
 }
 
-/// Serves until `stop`, and then finishes the requests in hand. While the database is down, requests get 503.
-pub async fn serve(app: App, address: SocketAddr, stop: CancellationToken) -> Result<()> {
+/// The standard library's listener can be cloned, and so outlive one `serve`.
+pub async fn listen(address: SocketAddr) -> Result<std::net::TcpListener> {
     let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     tracing::info!("listening on http://{}", listener.local_addr()?);
+    Ok(listener.into_std()?)
+}
+
+/// Serves until `stop`, and then finishes the requests in hand. While the database is down, requests get 503.
+pub async fn serve(app: App, listener: std::net::TcpListener, stop: CancellationToken) -> Result<()> {
+    let listener = TcpListener::from_std(listener)?;
     let app = Arc::new(app);
     tokio::select! {
         () = connections::serve(listener, router(app.routes).with_state(app.clone()), &app.config, stop) => Ok(()),
