@@ -21,3 +21,15 @@ create table sendonce.decisions (
     results jsonb                   -- null until it has been carried out
 );
 create index decisions_by_tenant on sendonce.decisions (tenant, created_at);
+
+alter table sendonce.census
+    add blocked bigint not null default 0,  -- those that wait for another effect, a stream's text or `restored`
+    add sending_since timestamptz,
+    add failing_since timestamptz,          -- on the destination's clock
+    add failing_id bigint;                  -- the newest that has had an error
+
+-- `no_broker` or `broker_blocked`, if the fault lies there rather than with a statement.
+alter table sendonce.faults add broker text;
+
+-- What the dead queue is told beside key and state.
+alter table sendonce.endings add details jsonb;

@@ -13,7 +13,7 @@ use sqlx::PgConnection;
 use super::output::{BAD, GOOD, WARN, plain, print_json};
 use super::setup::IDLE_POLICIES;
 use crate::Engine;
-use crate::db::status::{self, Audience};
+use crate::db::status::{self, Audience, Process, Status, Why};
 use crate::db::{self, doctor};
 use crate::kinds::Destination;
 
@@ -59,6 +59,24 @@ impl Findings {
         self.0.push(Finding { subject: subject.into(), level, problem: Some(problem.into()), fix: Some(fix.into()) });
     }
 
+    /// Adds what the workers have met with. It takes the place of an `ok`, since a check sends nothing and can miss much.
+    fn add_record(&mut self, destination: &status::Destination) {
+        let level = match destination.why.level() {
+            status::Level::Good => return,
+            status::Level::Warn => Level::Warn,
+            status::Level::Bad => Level::Fail,
+        };
+        let subject = format!("destination {}", destination.label());
+        let error = destination.error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
+        let fix = match destination.why {
+            Why::Paused | Why::Down | Why::TenantsDown => "mend the cause; `sendonce resume` then tries it at once",
+            Why::Stalled => "see whether the workers' log says why, and that they have this destination's kind",
+            _ => "ask the provider, and see `sendonce list` for the effects' own errors",
+        };
+        self.0.retain(|it| it.subject != subject || it.level != Level::Ok);
+        self.add(&subject, level, &format!("{}{error}", destination.explanation), fix);
+    }
+
     fn check<T>(&mut self, subject: &str, result: Result<T>, fix: &str) -> Option<T> {
         match &result {
             Ok(_) => self.ok(subject),
@@ -71,9 +89,9 @@ impl Findings {
 impl Doctor {
     pub async fn run(self, engine: &Engine) -> Result<ExitCode> {
         let mut found = Findings::default();
-        let own = match connect(engine, &mut found).await {
+        let (own, status) = match connect(engine, &mut found).await {
             Some(mut db) => examine(engine, &mut db, &mut found).await?,
-            None => Vec::new(),
+            None => Default::default(),
         };
         if engine.config().has_broker() {
             let broker = async { engine.rabbitmq()?.check("sendonce doctor").await };
@@ -86,6 +104,9 @@ impl Doctor {
             found.add("dry run", Level::Warn, &notice, "turn `dry_run` off to send");
         }
         try_destinations(engine, own, &mut found).await;
+        for destination in status.destinations.iter().filter(|it| !it.removed && Some(it.why) != status.outage) {
+            found.add_record(destination);
+        }
 
         match self.json {
             true => print_json(&found.0)?,
@@ -113,8 +134,8 @@ async fn connect(engine: &Engine, found: &mut Findings) -> Option<PgConnection> 
 /// A label, and the destination if it could be opened.
 type Opened = (String, Result<Destination>);
 
-/// Checks a database whose schema is current, and gives the tenants' own destinations.
-async fn examine(engine: &Engine, db: &mut PgConnection, found: &mut Findings) -> Result<Vec<Opened>> {
+/// Checks a database whose schema is current, and gives the tenants' own destinations and the status.
+async fn examine(engine: &Engine, db: &mut PgConnection, found: &mut Findings) -> Result<(Vec<Opened>, Status)> {
     let flaws = doctor::flaws(db).await?;
     for subject in doctor::SUBJECTS {
         if flaws.iter().all(|flaw| flaw.subject != subject) {
@@ -140,9 +161,14 @@ async fn examine(engine: &Engine, db: &mut PgConnection, found: &mut Findings) -
 
     let status = status::read(db, Audience::Owner(None)).await?;
     for (role, live) in [("relay", status.relays), ("worker", status.workers)] {
-        match live {
-            0 => found.add(role, Level::Warn, "none is running", &format!("start `sendonce {role}` or `sendonce run`")),
-            _ => found.ok(role),
+        let is_cut_off =
+            |it: &&Process| it.role == role && matches!(it.fault, Some(Why::NoBroker | Why::BrokerBlocked));
+        if let Some(name) = status.processes.iter().find(is_cut_off).and_then(|it| it.name.as_ref()) {
+            found.add(role, Level::Fail, &format!("{name} cannot use RabbitMQ"), "its log says why");
+        } else if live == 0 {
+            found.add(role, Level::Warn, "none is running", &format!("start `sendonce {role}` or `sendonce run`"));
+        } else {
+            found.ok(role);
         }
     }
     let configured = &engine.config().destinations;
@@ -170,7 +196,7 @@ async fn examine(engine: &Engine, db: &mut PgConnection, found: &mut Findings) -
     let open = |(_, tenant, name, sealed): (_, String, String, Vec<u8>)| {
         (format!("{name} ({tenant})"), own.open(&tenant, &name, &sealed))
     };
-    Ok(db::destinations::sealed(db).await?.into_iter().map(open).collect())
+    Ok((db::destinations::sealed(db).await?.into_iter().map(open).collect(), status))
 }
 
 async fn try_destinations(engine: &Engine, own: Vec<Opened>, found: &mut Findings) {

@@ -21,7 +21,7 @@ pub struct Status {
     /// Only this tenant's effects
     #[arg(long)]
     tenant: Option<String>,
-    /// Exit 1 if anything is in doubt, a destination is broken, or due work is not moving
+    /// Exit 1 if anything is in doubt, a destination is broken, or nothing can be sent
     #[arg(long)]
     check: bool,
     /// Print JSON
@@ -61,7 +61,7 @@ fn print(Overview { status, problems, dry_run }: &Overview) {
         let error = it.error.as_ref().map(|error| format!(" ({})", clip(error, 200))).unwrap_or_default();
         let oldest = it.due_since.map_or("-".into(), |since| brief(status.age(since)));
         let [due, later, doubt] =
-            [it.due, it.scheduled + it.retrying, it.counts.of(State::InDoubt)].map(|n| n.to_string());
+            [it.due, it.scheduled + it.retrying + it.blocked, it.counts.of(State::InDoubt)].map(|n| n.to_string());
         [it.label(), it.kind.clone(), due, oldest, later, doubt, format!("{}{error}", it.explanation)]
     });
     println!("{}\n", table(["DESTINATION", "KIND", "DUE", "OLDEST", "LATER", "IN DOUBT", "WHY"], rows));

@@ -66,7 +66,7 @@ select 'restore', true, format('%s, so %s effects and %s turns are held', h ->> 
 from sendonce.held(null) h where h is not null
 union all
 select 'statements', true, format('%s keeps failing: %s', process, error), 'mend the cause; it recovers by itself'
-from sendonce.faults where seen_at > now() - interval '5 seconds'
+from sendonce.faults where broker is null and seen_at > now() - interval '5 seconds'
 union all
 select 'vacuum', true, 'autovacuum is off, so the queue will grow and slow down', 'alter system set autovacuum = on; select pg_reload_conf()'
 where current_setting('autovacuum') = 'off'

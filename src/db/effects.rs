@@ -14,7 +14,8 @@ use super::DbError;
 use crate::effect::{Part, State};
 
 const COLUMNS: &str = "id, key, tenant, turn, slot, destination, lane, priority, state, parts, attempts, receipt, error, \
-                       created_at, send_at, expires_at, next_attempt_at, finished_at, in_order";
+                       created_at, send_at, expires_at, next_attempt_at, finished_at, in_order, \
+                       after, instead_of, waits_for, draft";
 
 /// Whose effects a connection is asked about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +64,14 @@ pub struct Row {
     pub expires_at: Option<DateTime<Utc>>,
     pub next_attempt_at: Option<DateTime<Utc>>,
     pub finished_at: Option<DateTime<Utc>>,
+    /// The slot of its turn that must be sent first.
+    pub after: Option<String>,
+    /// The slot of its turn whose place it takes if that fails.
+    pub instead_of: Option<String>,
+    /// The key of the effect that it waits for just now.
+    pub waits_for: Option<Uuid>,
+    /// Whether it is a stream whose final text has yet to be enqueued.
+    pub draft: bool,
 }
 
 /// The view's whole row.

@@ -20,7 +20,7 @@ use prometheus_client::registry::Registry;
 use sqlx::PgPool;
 
 use super::{App, health};
-use crate::db::status::{self, Audience, Destination, Status};
+use crate::db::status::{self, Audience, Destination, Status, Why};
 use crate::effect::State;
 use crate::telemetry::health::Standing;
 use crate::telemetry::metrics::{self, Place};
@@ -69,6 +69,10 @@ fn figures(registry: &mut Registry, status: &Status) {
     gauges(registry, "effects", "Effects that wait for a person", effects);
     let processes = [("relay", status.relays), ("worker", status.workers)];
     gauges(registry, "processes", "Live processes", processes.map(|(role, count)| ([("role", role)], count as f64)));
+    let faulty = status.processes.iter().filter(|process| process.fault.is_some()).count();
+    registry.register("faulty_processes", "Live processes that cannot work", ConstGauge::new(faulty as i64));
+    let held = ConstGauge::new(status.held.as_ref().map_or(0, |held| held.effects + held.turns));
+    registry.register("held", "Effects and turns that wait for `sendonce restored`", held);
     let snapshot = ConstGauge::new(age(status.oldest_snapshot_at));
     registry.register("oldest_snapshot_age_seconds", "Age of the oldest snapshot, which holds vacuum back", snapshot);
 
@@ -85,13 +89,31 @@ fn figures(registry: &mut Registry, status: &Status) {
     each("backlog", "Effects that are pending or being sent", &|all| {
         all.iter().map(|one| one.counts.of(State::Pending) + one.counts.of(State::Sending)).sum::<i64>() as f64
     });
-    each("oldest_due_age_seconds", "How long the oldest effect has been due", &|all| {
+    each("oldest_due_age_seconds", "How long the oldest effect has waited to be sent", &|all| {
         age(all.iter().filter_map(|one| one.due_since).min())
     });
-    each("destination_up", "The share that is neither down nor refusing its credentials", &|all| {
-        share(all, |one| one.down_since.is_none() || one.removed)
+    each("destination_up", "The share that is neither down, hung nor failing every effect", &|all| {
+        share(all, |one| one.removed || one.down_since.is_none() && !matches!(one.why, Why::Hung | Why::Refusing))
     });
     each("destination_paused", "The share that is paused", &|all| share(all, |one| one.paused_at.is_some()));
+    each("tenants_down", "Tenants that wait because their own effects keep failing", &|all| {
+        all.iter().map(|one| one.tenants_down).sum::<i64>() as f64
+    });
+
+    let mut reasons = BTreeMap::<_, f64>::new();
+    for (place, all) in &places {
+        for one in all {
+            *reasons.entry(Reason { why: one.why.to_string(), place: place.clone() }).or_default() += 1.0;
+        }
+    }
+    gauges(registry, "destinations", "Destinations, by why their effects wait", reasons);
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, EncodeLabelSet)]
+struct Reason {
+    why: String,
+    #[prometheus(flatten)]
+    place: Place,
 }
 
 fn gauges<L>(registry: &mut Registry, name: &str, help: &str, samples: impl IntoIterator<Item = (L, f64)>)

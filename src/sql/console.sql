@@ -99,8 +99,8 @@ language sql stable security definer set search_path = pg_catalog, pg_temp as $$
     lateral (select case when l.read_so_far <= 64 << 20 then l.message::jsonb end as m offset 0) parsed
 $$;
 
--- What a text from the search box may stand for: an effect's `key`, a `turn` or a `tenant`. `uuids` are those in it.
--- An operator's token looks among all tenants for keys and tenants, and for turns too unless one tenant is open.
+-- What a text from the search box may stand for: an effect's `key`, a `tenant`, a `recipient` or a `turn`. `uuids`
+-- are those in it. An operator's token looks among all tenants for the first two, and for all unless one is open.
 create or replace function sendonce.matches(text text, uuids uuid[], token bytea)
 returns table (sort text, tenant text, name text)
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off
@@ -119,6 +119,11 @@ begin
     where is_operator and (exists (select from sendonce.ledger l where l.tenant = n)
         or exists (select from sendonce.runs r where r.tenant = n)
         or exists (select from sendonce.destinations d where d.tenant = n and not d.removed));
+
+    if open_tenant is not null or is_operator then
+        return query
+        select distinct 'recipient', a.tenant, $1 from sendonce.addressed_to($1, open_tenant) a limit 100;
+    end if;
 
     if open_tenant is not null then
         return query

@@ -34,6 +34,37 @@ begin
         jsonb_build_object('state', o.state, 'attempts', o.attempts, 'receipt', o.receipt, 'error', o.error));
 end $$;
 
+-- What the dead queue says of an effect that ended badly. It is all in our own words: a provider's may quote an
+-- address, and a tenant chooses the names of its own destinations.
+create or replace function sendonce.dead_letter(o sendonce.outcomes, key uuid) returns jsonb
+language plpgsql stable as $$
+declare
+    last_event text;
+begin
+    if o.state not in ('failed', 'in_doubt', 'expired') then
+        return null;
+    end if;
+    last_event := (
+        select e.event from sendonce.events e where e.key = $2 and e.event not in ('sent', 'differs')
+        order by e.at desc limit 1);
+    return (
+        select jsonb_build_object(
+            'destination', case when d.tenant is null then d.name else '(own)' end, 'kind', d.kind,
+            'ended_at', o.finished_at, 'attempts', o.attempts,
+            'cause', case
+                when o.state = 'expired' or starts_with(o.error, 'expired before') then 'expired'
+                when last_event = 'restored' then 'restored'
+                when starts_with(o.error, 'the worker died') then 'worker_lost'
+                when o.state = 'in_doubt' then 'no_answer'
+                when d.removed then 'destination_removed'
+                when starts_with(o.error, 'gave up') then 'gave_up'
+                when starts_with(o.error, 'it was to ') then 'dependency'
+                when starts_with(o.error, 'suppressed') then 'suppressed'
+                else 'refused'
+            end)
+        from sendonce.destinations d where d.id = o.destination);
+end $$;
+
 -- The one place for hooks on endings. It runs once for each statement, which may have ended a thousand effects.
 create or replace function sendonce.on_ending() returns trigger language plpgsql as $$
 declare
@@ -41,8 +72,9 @@ declare
 begin
     -- A first-try success is not `logged`. The relay is watching its row, and it has no `report_to`.
     for o in select * from ended where logged loop
-        insert into sendonce.endings (key, state, lane)
-        select l.key, o.state, sendonce.short_hash(l.tenant, l.lane) from sendonce.ledger l
+        insert into sendonce.endings (key, state, lane, details)
+        select l.key, o.state, sendonce.short_hash(l.tenant, l.lane), sendonce.dead_letter(o, l.key)
+        from sendonce.ledger l
         where l.tenant = o.tenant and l.id = o.id
           and (l.lane is not null or o.state in ('failed', 'in_doubt', 'expired'));
         perform sendonce.report(o);

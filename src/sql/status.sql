@@ -39,12 +39,15 @@ language sql stable as $$
                    where q.place is null or q.place = (
                        select min(h.place) from sendonce.queue h where h.lane = q.lane and h.place is not null)
                    limit 1) q)) end,
-           c.next_at, now()
+           c.next_at, now(), c.blocked, c.sending_since, c.failing_since, c.failing_id
     from (
         select tenant, destination, count(*) filter (where due_at = 'infinity') as awaiting_approval,
                count(*) filter (where due_at > now() and due_at < 'infinity' and attempts = 0) as scheduled,
                count(*) filter (where due_at > now() and due_at < 'infinity' and attempts > 0) as retrying,
-               count(*) filter (where claim is null and coalesce(due_at <= now(), true)) as due,
+               count(*) filter (where claim is null and coalesce(due_at <= now(), txid is not null)) as due,
+               count(*) filter (where claim is null and due_at is null and txid is null) as blocked,
+               min(claimed_at) as sending_since, min(failing_since) as failing_since,
+               max(id) filter (where failing_since is not null) as failing_id,
                count(claim) as sending, min(txid) filter (where claim is null) as first_txid,
                min(due_at) filter (where due_at <= now()) as overdue_since,
                min(due_at) filter (where due_at > now() and due_at < 'infinity') as next_at
@@ -119,6 +122,24 @@ begin
     perform sendonce.use_census(3 * every);
 end $$;
 
+-- When an effect of any tenant last ended at a destination.
+create or replace function sendonce.last_ending(destination int) returns timestamptz language sql stable as $$
+    select greatest((select max(t.changed_at) from sendonce.totals t where t.destination = $1),
+                    (select max(t.at) from sendonce.tally_log t where $1 = any (t.destinations)))
+$$;
+
+-- How many of a tenant's effects have ended in `state` at a destination since a time, up to ten, and the last error.
+create or replace function sendonce.failures_since(
+    tenant text, state text, destination int, since timestamptz, out failures bigint, out error text
+) language sql stable strict as $$
+    select count(*), (array_agg(error order by finished_at desc))[1] from (
+        -- `<> 'sent'` lets the planner use the index of what was not sent.
+        select * from (
+            select o.destination, o.finished_at, o.error from sendonce.outcomes o
+            where o.state = $2 and o.state <> 'sent' and o.tenant = $1 order by o.id desc limit 1000) newest
+        where newest.destination = $3 and finished_at > $4 limit 10) here
+$$;
+
 -- The facts about one tenant, or about all if that is null.
 create or replace function sendonce.status_of(only_tenant text) returns jsonb language plpgsql
 set jit = off set plan_cache_mode = force_custom_plan set max_parallel_workers_per_gather = 0 as $$
@@ -145,10 +166,11 @@ begin
             select tenant, destination, state, sum(change)::bigint, max(at) from unfolded group by 1, 2, 3
             union all
             select w.tenant, w.destination, s.*, null from waiting w, lateral (values
-                ('awaiting_approval', w.awaiting_approval), ('pending', w.scheduled + w.retrying + w.due),
+                ('awaiting_approval', w.awaiting_approval), ('pending', w.scheduled + w.retrying + w.due + w.blocked),
                     ('sending', w.sending)) s
         ), by_destination as (
             select destination, jsonb_object_agg(state, effects) as counts, max(changed_at) as moved_at,
+                   max(changed_at) filter (where state = 'sent') as sent_at,
                    sum(effects) filter (
                        where state in ('awaiting_approval', 'pending', 'sending', 'in_doubt')) > 0 as open
             from (select destination, state, sum(effects) as effects, max(changed_at) as changed_at from counts
@@ -156,8 +178,14 @@ begin
             group by destination
         ), backlog as (
             select destination, sum(scheduled) as scheduled, sum(retrying) as retrying, sum(due) as due,
-                   min(due_since) as due_since, min(free_since) as free_since, min(next_at) as next_at
+                   min(due_since) as due_since, min(free_since) as free_since, min(next_at) as next_at,
+                   sum(blocked) as blocked, min(sending_since) as sending_since, min(failing_since) as failing_since,
+                   max(failing_id) as failing_id
             from waiting group by destination
+        ), last_failure as (
+            select distinct on (destination) destination, tenant, state, changed_at from counts
+            where state in ('failed', 'in_doubt') and changed_at > now() - interval '1 hour'
+            order by destination, changed_at desc
         ), set_aside as (
             select tenant, count(*) as turns from sendonce.runs
             where state = 'set_aside' and (only_tenant is null or tenant = only_tenant) group by tenant
@@ -181,12 +209,20 @@ begin
                     'name', d.name, 'tenant', d.tenant, 'kind', d.kind, 'removed', d.removed, 'paused_at', d.paused_at,
                     'down_since', d.down_since, 'wait_until', case when d.wait_until > now() then d.wait_until end,
                     'error', d.error, 'rate', d.rate, 'rate_per_recipient', d.rate_per_recipient, 'counts', c.counts,
-                    'moved_at', c.moved_at,
+                    'moved_at', c.moved_at, 'sent_at', c.sent_at, 'sending_since', b.sending_since,
+                    'failing_since', b.failing_since + d.paused_for, 'blocked', b.blocked, 'failures', f.failures,
+                    'effect_error', coalesce((select q.error from sendonce.queue q where q.id = b.failing_id), f.error),
+                    -- All tenants share a rate, so one whose own effects stand still may only be waiting its turn.
+                    'rate_used_at', case when d.rate is not null and only_tenant is not null and b.due > 0
+                        then sendonce.last_ending(d.id) end,
                     'scheduled', b.scheduled, 'retrying', b.retrying, 'due', b.due, 'due_since', b.due_since,
                     'free_since', b.free_since, 'next_at', b.next_at
                 ) order by d.tenant nulls first, d.name)
                 from sendonce.destinations d
                 left join by_destination c on c.destination = d.id left join backlog b on b.destination = d.id
+                left join last_failure l on l.destination = d.id and l.changed_at > coalesce(c.sent_at, '-infinity')
+                left join lateral sendonce.failures_since(l.tenant, l.state, d.id, coalesce(c.sent_at, '-infinity')) f
+                    on true
                 where c.open or not d.removed
                   and (only_tenant is null or d.id in (select id from sendonce.destinations_of(only_tenant)))),
             'tenants', (
@@ -215,12 +251,22 @@ begin
                     group by minute) m using (minute)),
             'processes', (
                 select jsonb_agg(jsonb_build_object(
-                    'role', role, 'name', name, 'started_at', started_at, 'seen_at', seen_at) order by role, name)
-                from sendonce.processes where not dead),
+                    'role', role, 'name', name, 'started_at', started_at, 'seen_at', p.seen_at,
+                    'fault', case when f.process is not null then coalesce(f.broker, 'failing') end
+                ) order by role, name)
+                from sendonce.processes p left join sendonce.faults f
+                    on f.process = p.name and f.seen_at > now() - interval '5 seconds'
+                where not dead),
             'oldest_snapshot_at', (sendonce.oldest_snapshot()).since
         )
     );
 end $$;
+
+-- A relay's session rules out the plans that counting needs.
+create or replace function sendonce.status_for_relay() returns jsonb language sql
+set enable_seqscan = on set enable_sort = on set enable_hashjoin = on set enable_mergejoin = on as $$
+    select sendonce.status_of(null) - 'tenants' - 'throughput'
+$$;
 
 -- `status_of` for restricted roles. A `tenant` gets the current one's, an `operator` needs a token's hash,
 -- and the `public` gets counts for all that name nobody. A shared destination's error may quote any tenant's address.
@@ -243,8 +289,9 @@ begin
         'processes', (select jsonb_agg(p - 'name') from jsonb_path_query(status, '$.processes[*] ? (@ != null)') p),
         'destinations', (
             select jsonb_agg(case
+                when audience = 'public' then d - 'error' - 'effect_error' - 'tenant'
+                    || jsonb_build_object('name', case when d ->> 'tenant' is null then d ->> 'name' else '(own)' end)
                 when d ->> 'tenant' is null then d - 'error'
-                when audience = 'public' then d - 'error' - 'tenant' || '{"name": "(own)"}'
                 else d end)
             from jsonb_path_query(status, '$.destinations[*] ? (@ != null)') d));
 end $$;

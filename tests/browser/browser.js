@@ -55,11 +55,11 @@ export async function find(text) {
 }
 
 /** Calls the API as the app of the tenant initech. @param {string} path @param {object} [body] */
-async function api(path, body) {
+export async function api(path, body) {
   const headers = { authorization: `Bearer ${tokens.app}`, "content-type": "application/json" };
   const reply = await fetch(`${CONSOLE_URL}/v1${path}`, { headers, method: body ? "POST" : "GET", body: JSON.stringify(body) });
   assert(reply.ok, await reply.clone().text());
-  return reply.json();
+  return reply.status === 204 ? null : reply.json();
 }
 
 /** @param {string} turn @param {string} destination @param {object} message @returns {Promise<string>} its key */

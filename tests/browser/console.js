@@ -7,9 +7,10 @@ import { operator } from "./operator.js";
 import { support } from "./support.js";
 
 try {
-  await operator();
-  await approver();
-  await support();
+  for (const person of [operator, approver, support]) {
+    await person();
+    console.log(`${person.name} is done`);
+  }
 } catch (error) {
   console.error(`At ${page.url()}:\n${await page.locator("body").innerText()}`);
   throw error;

@@ -25,18 +25,18 @@ async function followsTheOverview() {
   const later = { send_at: "2100-01-01T00:00:00Z" };
   await tile.focus();
   await enqueue("later-1", "crm", {}, later);
-  await tile.getByText("2", { exact: true }).waitFor();
+  await tile.getByText("3", { exact: true }).waitFor();
   assert(await tile.evaluate((link) => link === document.activeElement), "the link has lost the focus");
 
   await page.getByText("Throughput").selectText();
   await see("Updates are paused");
   await enqueue("later-2", "crm", {}, later);
   await page.evaluate(() => getSelection()?.empty());
-  await tile.getByText("3", { exact: true }).waitFor();
+  await tile.getByText("4", { exact: true }).waitFor();
 
   await follow(/^Waiting/);
   await follow("initech");
-  assert.equal(await page.locator("tbody tr").count(), 2);
+  assert.equal(await page.locator("tbody tr").count(), 3);
 }
 
 async function findsThings() {
@@ -50,6 +50,8 @@ async function findsThings() {
 
   await find("no such thing");
   await see("Nothing found");
+  await find("Ana@example.com");
+  await page.waitForURL("/effects?tenant=acme&to=Ana%40example.com");
   await find("later-1");
   await page.waitForURL("/effects?tenant=initech&turn=later-1");
   await find("globex");

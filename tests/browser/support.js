@@ -1,20 +1,26 @@
 // Somebody who answers a tenant's customers, and may settle what went wrong.
 
 import assert from "node:assert/strict";
-import { enqueue, follow, look, page, press, see, signIn, until } from "./browser.js";
+import { api, enqueue, find, follow, look, page, press, see, signIn, until } from "./browser.js";
 
 export async function support() {
   await signIn("support");
   await findsAReceipt();
+  await liftsASuppression();
+  await seesWhatAnEffectWaitsFor();
   await sendsAgainOnce();
   await readsAPieceInDoubt();
+  await readsADryRun();
   await settlesTurns();
 }
 
 async function findsAReceipt() {
   const key = await enqueue("order-9", "mail", { to: "Ana <Ana@example.com>", subject: "Your receipt", text: "Thanks" });
   await until(key, { state: "sent" });
-  await page.goto("/effects?turn=order-9");
+  await api(`/effects/${key}/deliveries`, { recipient: "ana@example.com", status: "bounced", detail: "550 no such user" });
+  await find("ana@example.com");
+  await see("Bounced ana@example.com");
+  await look("recipient");
   await see("Ana <Ana@example.com>");
   await see("Your receipt");
 
@@ -25,6 +31,28 @@ async function findsAReceipt() {
     await Promise.all([page.waitForEvent("load"), press("Search")]);
     assert.equal(await page.locator("tbody tr").count(), found);
   }
+  await page.goto(`/effects/${key}`);
+  await see("550 no such user");
+}
+
+async function liftsASuppression() {
+  await follow("Suppressions");
+  await page.getByLabel("Stop all mail to").fill("bo@example.com");
+  await page.getByLabel("Reason").fill("asked by phone");
+  await press("Suppress");
+  await see("asked by phone");
+  await follow("Suppressions");
+  await look("suppressions");
+  await page.getByRole("row", { name: "ana@example.com" }).getByRole("button", { name: "Lift" }).click();
+  await see("ana@example.com is not suppressed");
+}
+
+async function seesWhatAnEffectWaitsFor() {
+  await page.goto("/effects?turn=payout&state=pending");
+  await see("Waits for another effect");
+  await page.locator("tbody a").first().click();
+  await see("It waits for payout / reply, which is awaiting approval");
+  await look("waiting");
 }
 
 async function sendsAgainOnce() {
@@ -54,6 +82,15 @@ async function readsAPieceInDoubt() {
   await page.goto(`/effects/${key}`);
   await page.getByRole("row", { name: "piece 1" }).getByText("First words.").waitFor();
   await look("pieces");
+}
+
+async function readsADryRun() {
+  const key = await enqueue("rehearsal", "staging", { to: "bo@example.com", subject: "Only a test", text: "Hi" });
+  await until(key, { state: "sent" });
+  await page.goto(`/effects/${key}`);
+  await see("nobody got it");
+  await see("Subject: Only a test");
+  await look("dry-run");
 }
 
 async function settlesTurns() {

@@ -17,6 +17,7 @@ async fn support_an_approver_and_an_operator_do_their_jobs() {
         billing.destination("billing", "0s"),
         silent.destination("silent", "0s"),
         mailpit.destination("mail"),
+        mailpit.destination("staging") + "\ndry_run = true\n",
         format!("[destinations.bot]\nkind = 'telegram'\ntoken = '1:a'\nurl = '{}'\n", silent.url),
     ];
     let rig = Rig::new(&destinations.concat()).await;
@@ -26,7 +27,7 @@ async fn support_an_approver_and_an_operator_do_their_jobs() {
         ("operator", "--operator --scope read,send,approve,resolve,manage"),
         ("approver", "--tenant initech --scope read,approve"),
         ("support", "--tenant initech --scope read,resolve"),
-        ("app", "--tenant initech --scope read,send"),
+        ("app", "--tenant initech --scope read,send,resolve"),
     ] {
         tokens.insert(name.into(), server.client(&rig, &format!("{rights} --name {name}")).await.token.into());
     }
@@ -54,6 +55,8 @@ async fn support_an_approver_and_an_operator_do_their_jobs() {
     rig.enqueue(effect("billing", json!({})).with("tenant", "globex")).await;
     let payout = effect("crm", json!({})).with("message", r#"{"to": "acct_1", "amount": 12345678901234567890123.10}"#);
     rig.enqueue(payout.with("tenant", "initech").with("turn", "payout").with("needs_approval", true)).await;
+    let paid = effect("crm", json!({})).with("tenant", "initech").with("turn", "payout").with("slot", "paid");
+    rig.enqueue(paid.with("after", "reply")).await;
     for turn in ["answer-7", "answer-8"] {
         let begin =
             format!("sendonce.begin_turn('{turn}', '{{\"question\": \"Where is my parcel?\"}}', tenant => 'initech')");
@@ -61,13 +64,13 @@ async fn support_an_approver_and_an_operator_do_their_jobs() {
     }
 
     let script = Command::new("node").args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/browser/console.js")]);
-    script
-        .env("CONSOLE_URL", &server.url)
-        .env("TOKENS", Value::from(tokens).to_string())
-        .env("MAIL_KEY", mail)
-        .output()
-        .await
-        .ok();
+    let script = script.env("CONSOLE_URL", &server.url).env("TOKENS", Value::from(tokens).to_string());
+    let mut script = script.env("MAIL_KEY", mail).spawn();
+    // Each person has the rig's whole patience.
+    for person in ["operator", "approver", "support"] {
+        until(person, async || script.log().contains(&format!("{person} is done")) || !script.is_running()).await;
+    }
+    script.exit().await.ok();
 
     for key in doubts {
         assert_eq!((rig.effect(&key).await["state"].as_str(), crm.count(&key)), (Some("sent"), 1));

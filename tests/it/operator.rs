@@ -131,7 +131,7 @@ async fn status_says_why_a_destination_waits() {
     rig.enqueue(crm().with_sql("send_at", "now() + interval '1 day'")).await;
     assert_eq!(why().await, "scheduled");
     let key = rig.enqueue(crm()).await;
-    rig.run("status --check").await.fails_with("crm: no relay is running");
+    rig.run("status --check").await.fails_with("problem: no relay is running");
     rig.run("status --check --tenant globex").await.ok();
 
     rig.sql("insert into sendonce.processes (id, role, name, seen_at) values (1, 'relay', '', now() + '1 hour')").await;

@@ -57,6 +57,26 @@ pub async fn troubled_pieces(db: &mut PgConnection, key: Uuid) -> sqlx::Result<V
     Ok(pieces.into_iter().map(|(place, payload)| (place as usize, payload)).collect())
 }
 
+/// The `body` of a receipt: a provider's answer, or what a dry run would have sent.
+#[derive(FromRow)]
+pub struct Body {
+    pub text: String,
+    pub is_json: bool,
+    pub is_dry_run: bool,
+    pub is_truncated: bool,
+}
+
+/// One for each of the first few pieces. A mail's recipients share theirs.
+pub async fn bodies(db: &mut PgConnection, key: Uuid) -> sqlx::Result<Vec<Body>> {
+    let query = "select r ->> 'body' as text, jsonb_typeof(r -> 'body') <> 'string' as is_json,
+                        r ? 'dry_run' as is_dry_run, r ? 'truncated' as is_truncated
+                 from sendonce.effects e, jsonb_array_elements(case
+                     when e.in_order then jsonb_path_query_array(e.parts, '$[*].receipt')
+                     else jsonb_build_array(e.receipt) end) r
+                 where e.key = $1 and r ->> 'body' <> '' limit 10";
+    sqlx::query_as(query).bind(key).persistent(false).fetch_all(db).await
+}
+
 /// As JSON. `None` once erased.
 pub async fn input_of_turn(db: &mut PgConnection, turn: &str) -> sqlx::Result<Option<String>> {
     sqlx::query_scalar("select input::text from sendonce.turns where turn = $1").bind(turn).fetch_one(db).await

@@ -9,6 +9,7 @@ use crate::db::tokens::Caller;
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Sort {
     Key,
+    Recipient,
     Tenant,
     Turn,
 }

@@ -11,7 +11,7 @@ use sqlx::types::Json;
 
 use super::{DbError, LEASE};
 use crate::effect::State;
-pub use why::Why;
+pub use why::{Level, Why};
 
 /// Who asks. All but the owner can ask on the restricted connection.
 #[derive(Clone, Copy)]
@@ -62,6 +62,8 @@ pub struct Status {
     pub processes: Vec<Process>,
     pub relays: usize,
     pub workers: usize,
+    /// Why nothing at all can be sent, if that is so.
+    pub outage: Option<Why>,
     /// No later than this, the oldest open snapshot was taken. Vacuum can clean nothing that is newer.
     pub oldest_snapshot_at: Option<DateTime<Utc>>,
 }
@@ -75,26 +77,45 @@ pub struct Destination {
     pub kind: String,
     pub removed: bool,
     pub counts: Counts,
-    /// These three make up `pending`.
+    /// These four make up `pending`.
     pub due: i64,
     pub scheduled: i64,
     pub retrying: i64,
-    /// When the oldest due effect was enqueued, came due or was last tried.
+    /// Those that wait for another effect, for a stream's text or for `sendonce restored`.
+    pub blocked: i64,
+    /// Since when work has waited: the oldest effect that is due or in flight, or failing with no success since.
     pub due_since: Option<DateTime<Utc>>,
-    /// The same, among those that do not stand in a lane behind an effect that is retrying.
+    /// Since when an effect could have gone, that does not stand in a lane behind one that is retrying.
     #[serde(skip_serializing)]
     free_since: Option<DateTime<Utc>>,
     /// When the next scheduled or retrying effect comes due.
     pub next_at: Option<DateTime<Utc>>,
     /// When an effect last ended.
     pub moved_at: Option<DateTime<Utc>>,
+    pub sent_at: Option<DateTime<Utc>>,
+    /// When an effect of any tenant last ended, where they share a rate.
+    #[serde(skip_serializing)]
+    rate_used_at: Option<DateTime<Utc>>,
+    /// When the oldest send in flight began.
+    pub sending_since: Option<DateTime<Utc>>,
+    /// The first failure of any effect that is still being tried.
+    #[serde(skip_serializing)]
+    failing_since: Option<DateTime<Utc>>,
+    /// How many effects have failed or ended in doubt since the last success, up to ten. It is 0 after an hour.
+    #[serde(skip_serializing)]
+    failures: i64,
+    /// How many tenants wait because their own effects keep failing here.
+    pub tenants_down: i64,
     pub paused_at: Option<DateTime<Utc>>,
     pub down_since: Option<DateTime<Utc>>,
     /// The end of the provider's wait, or the next probe while it is down.
     pub wait_until: Option<DateTime<Utc>>,
     pub rate: Option<f64>,
     pub rate_per_recipient: Option<f64>,
+    /// The destination's last error, else that of an effect which is failing there.
     pub error: Option<String>,
+    #[serde(skip_serializing)]
+    effect_error: Option<String>,
     pub why: Why,
     /// `why` in a sentence, without `error`.
     pub explanation: String,
@@ -141,6 +162,8 @@ pub struct Process {
     pub name: Option<String>,
     pub started_at: DateTime<Utc>,
     pub seen_at: DateTime<Utc>,
+    /// `no_broker`, `broker_blocked` or `failing`, if it runs but cannot work.
+    pub fault: Option<Why>,
 }
 
 /// Commit afterwards: where no relay runs, the first to ask counts a long queue for the others.
@@ -155,17 +178,28 @@ pub async fn read(db: &mut PgConnection, audience: Audience<'_>) -> Result<Statu
         Audience::Operator(hash, tenant) => restricted("operator", Some(hash), tenant),
         Audience::Public => restricted("public", None, None),
     };
-    let Json::<Status>(mut status) = query.persistent(false).fetch_one(db).await.map_err(DbError)?;
+    let Json(facts) = query.persistent(false).fetch_one(db).await.map_err(DbError)?;
+    Ok(interpret(facts))
+}
 
+fn interpret(mut status: Status) -> Status {
     for state in State::ALL {
         status.counts.0.entry(state).or_default();
     }
     status.processes.retain(|process| process.seen_at > status.at - LEASE);
     status.relays = status.processes.iter().filter(|process| process.role == "relay").count();
     status.workers = status.processes.len() - status.relays;
+    status.outage = status.find_outage();
     let mut destinations = std::mem::take(&mut status.destinations);
     for destination in &mut destinations {
+        // A try does not make the backlog any younger: only a success does.
+        let unsent_since = destination.failing_since.map(|since| since.max(destination.sent_at.unwrap_or(since)));
+        destination.due_since =
+            [destination.due_since, destination.sending_since, unsent_since].into_iter().flatten().min();
         (destination.why, destination.explanation) = destination.explain(&status);
+        if destination.why.level() != Level::Good {
+            destination.error = destination.error.take().or(destination.effect_error.take());
+        }
     }
-    Ok(Status { destinations, ..status })
+    Status { destinations, ..status }
 }

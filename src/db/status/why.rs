@@ -9,26 +9,58 @@ use super::{Destination, Status};
 use crate::brief::brief;
 use crate::effect::State;
 
-/// How long due work may stand still before that counts as trouble.
+/// How long work may stand still before that is worth a word, and before it counts as trouble.
+const SLOW: Duration = Duration::from_secs(10);
 const STALL: Duration = Duration::from_secs(60);
+/// Fewer failures in a row say little about their destination.
+const RUN_OF_FAILURES: i64 = 3;
 
 /// Why a destination's effects wait. The first that applies is given.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Why {
     Paused,
     Down,
     ProviderWait,
     NoRelay,
     NoWorker,
+    NoBroker,
+    BrokerBlocked,
+    /// Postgres keeps refusing a statement.
+    Failing,
+    Hung,
     Stalled,
+    TenantsDown,
+    Slow,
+    Refusing,
+    Retrying,
     Rate,
     Sending,
-    Retrying,
+    Blocked,
     Scheduled,
     AwaitingApproval,
     #[default]
     Idle,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    Good,
+    /// Worth a look, but it may pass by itself.
+    Warn,
+    Bad,
+}
+
+impl Why {
+    pub fn level(self) -> Level {
+        use Why::*;
+        match self {
+            Down | NoRelay | NoWorker | NoBroker | BrokerBlocked | Failing | Hung | Stalled => Level::Bad,
+            Paused | ProviderWait | TenantsDown | Slow | Refusing | Retrying => Level::Warn,
+            Rate | Sending | Blocked | Scheduled | AwaitingApproval | Idle => Level::Good,
+        }
+    }
 }
 
 impl Status {
@@ -37,16 +69,38 @@ impl Status {
         (self.at - time).to_std().unwrap_or_default()
     }
 
-    /// What needs a person: doubt, broken destinations, and due work that is not moving.
+    /// What needs a person: an outage, what is held or in doubt, and destinations that do not move.
     pub fn problems(&self) -> Vec<String> {
         let in_doubt = self.counts.of(State::InDoubt);
         let doubt = (in_doubt > 0).then(|| format!("{in_doubt} in doubt"));
-        let troubled = self
-            .destinations
-            .iter()
-            .filter(|destination| matches!(destination.why, Why::Down | Why::NoRelay | Why::NoWorker | Why::Stalled));
         let held = self.held.as_ref().map(ToString::to_string);
-        held.into_iter().chain(doubt).chain(troubled.map(|it| format!("{}: {}", it.label(), it.explanation))).collect()
+        let troubled = self.troubled().map(|it| format!("{}: {}", it.label(), it.explanation));
+        self.explain_outage().map(String::from).into_iter().chain(held).chain(doubt).chain(troubled).collect()
+    }
+
+    /// The destinations that have trouble of their own, rather than the outage of all.
+    pub fn troubled(&self) -> impl Iterator<Item = &Destination> {
+        self.destinations.iter().filter(|it| it.why.level() == Level::Bad && Some(it.why) != self.outage)
+    }
+
+    pub fn explain_outage(&self) -> Option<&'static str> {
+        self.outage.map(|why| match why {
+            Why::NoRelay => "no relay is running",
+            Why::NoWorker => "no worker is running",
+            Why::NoBroker => "RabbitMQ cannot be reached",
+            Why::BrokerBlocked => "RabbitMQ is blocked by a memory or disk alarm",
+            _ => "Postgres keeps refusing a statement: run `sendonce doctor`",
+        })
+    }
+
+    /// One relay and one worker that can work are enough. But only the relay that leads hears of the broker's alarm.
+    pub(super) fn find_outage(&self) -> Option<Why> {
+        let of_role = |role, if_none| {
+            let faults = self.processes.iter().filter(|process| process.role == role).map(|process| process.fault);
+            Some(faults.collect::<Option<Vec<_>>>()?.pop().unwrap_or(if_none))
+        };
+        let alarm = self.processes.iter().filter_map(|process| process.fault).find(|why| *why == Why::BrokerBlocked);
+        alarm.or(of_role("relay", Why::NoRelay)).or(of_role("worker", Why::NoWorker))
     }
 }
 
@@ -59,12 +113,8 @@ impl Destination {
     pub(super) fn explain(&self, status: &Status) -> (Why, String) {
         let span = |time: DateTime<Utc>| brief((status.at - time).abs().to_std().unwrap_or_default());
         let next = self.next_at.map_or("now".into(), |time| format!("in {}", span(time.max(status.at))));
-        let sending = self.counts.of(State::Sending);
-        let active = self.due + sending > 0;
-        let slowest = self.rate.into_iter().chain(self.rate_per_recipient).reduce(f64::min);
-        let patience = STALL.as_secs_f64() + slowest.map_or(0.0, f64::recip);
-        let still_since = self.free_since.max(self.moved_at).filter(|_| self.free_since.is_some() && sending == 0);
-        let counted_at = status.counted_at.unwrap_or(status.at);
+        let is_active = self.due + self.counts.of(State::Sending) > 0;
+        let outage = status.outage.zip(status.explain_outage()).filter(|_| is_active);
 
         if let Some(since) = self.paused_at {
             (Why::Paused, format!("paused for {}", span(since)))
@@ -73,20 +123,24 @@ impl Destination {
             (Why::Down, format!("down for {}, next probe {probe}", span(since)))
         } else if let Some(until) = self.wait_until {
             (Why::ProviderWait, format!("the provider asked to wait {} more", span(until)))
-        } else if active && status.relays == 0 {
-            (Why::NoRelay, "no relay is running".into())
-        } else if active && status.workers == 0 {
-            (Why::NoWorker, "no worker is running".into())
-        } else if let Some(since) = still_since.filter(|&since| (counted_at - since).as_seconds_f64() > patience) {
-            (Why::Stalled, format!("nothing has moved for {}: run `sendonce doctor`", span(since)))
-        } else if self.due > 0 && slowest.is_some() {
-            let limits = [(self.rate, ""), (self.rate_per_recipient, " per recipient")];
-            let limits = limits.iter().filter_map(|(rate, whose)| Some(format!("{}{whose}", per_unit((*rate)?))));
-            (Why::Rate, format!("held to its rate of {}", limits.collect::<Vec<_>>().join(" and ")))
-        } else if sending > 0 || self.due > 0 && self.retrying == 0 {
-            (Why::Sending, "sending".into())
-        } else if self.retrying > 0 {
+        } else if let Some((why, explanation)) = outage {
+            (why, explanation.into())
+        } else if let Some(standstill) = self.standstill(status) {
+            standstill
+        } else if self.tenants_down > 0 {
+            (Why::TenantsDown, self.explain_tenants_down())
+        } else if self.failures >= RUN_OF_FAILURES {
+            (Why::Refusing, format!("its latest {} effects failed or ended in doubt", self.failures))
+        } else if self.is_failing() || self.retrying > 0 && self.free_since.is_none() && self.sending_since.is_none() {
             (Why::Retrying, format!("retrying, next {next}"))
+        } else if let Some(limits) = self.limits().filter(|_| self.due > 0) {
+            (Why::Rate, format!("held to its rate of {limits}"))
+        } else if is_active {
+            (Why::Sending, "sending".into())
+        } else if self.blocked > 0 {
+            let what =
+                if status.held.is_some() { "`sendonce restored`" } else { "other effects, or for streamed text" };
+            (Why::Blocked, format!("waiting for {what}"))
         } else if self.scheduled > 0 {
             (Why::Scheduled, format!("scheduled, next {next}"))
         } else if self.counts.of(State::AwaitingApproval) > 0 {
@@ -94,6 +148,45 @@ impl Destination {
         } else {
             (Why::Idle, "idle".into())
         }
+    }
+
+    /// Whether effects have been failing, with no success since that began.
+    fn is_failing(&self) -> bool {
+        self.failing_since > self.sent_at
+    }
+
+    /// Sends that get no answer, or due work that nothing takes up.
+    fn standstill(&self, status: &Status) -> Option<(Why, String)> {
+        let counted_at = status.counted_at.unwrap_or(status.at);
+        let still_for = |since: DateTime<Utc>, moved_at: Option<DateTime<Utc>>| {
+            (counted_at - moved_at.map_or(since, |at| at.max(since))).to_std().unwrap_or_default()
+        };
+        if let Some(since) = self.sending_since {
+            let silence = still_for(since, self.sent_at);
+            let why = if silence > STALL { Why::Hung } else { Why::Slow };
+            return (silence > SLOW).then(|| (why, format!("no answer for {}", brief(silence))));
+        }
+        // A tenant whose breaker is open has due effects, and they are meant to stand still.
+        let since = self.free_since.filter(|_| self.tenants_down == 0)?;
+        let still = still_for(since, self.moved_at.max(self.rate_used_at));
+        let slowest = self.rate.into_iter().chain(self.rate_per_recipient).reduce(f64::min);
+        let overdue = still.as_secs_f64() - slowest.map_or(0.0, f64::recip);
+        let why = if overdue > STALL.as_secs_f64() { Why::Stalled } else { Why::Slow };
+        (overdue > SLOW.as_secs_f64())
+            .then(|| (why, format!("nothing has moved for {}: run `sendonce doctor`", brief(still))))
+    }
+
+    fn explain_tenants_down(&self) -> String {
+        match self.tenants_down {
+            1 => "down for 1 tenant, whose effects keep failing".into(),
+            many => format!("down for {many} tenants, whose effects keep failing"),
+        }
+    }
+
+    fn limits(&self) -> Option<String> {
+        let limits = [(self.rate, ""), (self.rate_per_recipient, " per recipient")];
+        let limits = limits.iter().filter_map(|(rate, whose)| Some(format!("{}{whose}", per_unit((*rate)?))));
+        limits.reduce(|one, other| format!("{one} and {other}"))
     }
 }
 

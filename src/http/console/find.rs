@@ -1,4 +1,4 @@
-//! The one search box: it takes a key, a turn or a tenant, or any line with one of those UUIDs in it.
+//! The one search box: it takes a recipient, a key, a turn or a tenant, or any line that has such a UUID in it.
 
 use askama::Template;
 use axum::extract::Query;
@@ -52,6 +52,7 @@ fn address(visit: &Visit, Match { sort, tenant, name }: &Match) -> String {
     let tenant = ("tenant", if visit.is_operator() { tenant.as_str() } else { "" });
     match sort {
         Sort::Key => link(&format!("/effects/{name}"), &[tenant]),
+        Sort::Recipient => link("/effects", &[tenant, ("to", name)]),
         Sort::Tenant => link("/", &[tenant]),
         Sort::Turn => link("/effects", &[tenant, ("turn", name)]),
     }

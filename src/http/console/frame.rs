@@ -63,6 +63,12 @@ impl Frame {
         self.link_with(&destination_path(&destination.name), "tenant", owner.unwrap_or_default())
     }
 
+    /// A tenant is told only of a dry run for all, since the notice names destinations that it may not know.
+    pub fn dry_run_notice(&self) -> Option<String> {
+        let config = &self.visit.app.config;
+        config.dry_run_notice().filter(|_| config.dry_run || self.visit.is_operator())
+    }
+
     pub fn findable(&self) -> &'static str {
         if self.visit.tenant.is_some() { "An address, a key or a turn" } else { "An address, key, turn or tenant" }
     }

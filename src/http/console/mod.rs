@@ -18,6 +18,7 @@ mod response;
 mod rows;
 mod search;
 mod session;
+mod suppressions;
 mod tenants;
 mod turns;
 mod words;
@@ -61,6 +62,7 @@ pub fn router() -> Router<Arc<App>> {
         .route("/decisions/{id}", get(actions::show).post(actions::carry_out))
         .route("/destinations", get(destinations::list))
         .route("/destinations/{name}", get(destinations::show))
+        .route("/suppressions", get(suppressions::list).post(suppressions::change))
         .route("/turns", get(turns::show).post(turns::settle))
         .route("/assets/console.css", asset("text/css; charset=utf-8", include_str!("assets/console.css")))
         .route("/assets/console.js", asset("text/javascript; charset=utf-8", include_str!("assets/console.js")))

@@ -38,7 +38,7 @@ impl OverviewPage {
     }
 
     fn troubled(&self) -> Vec<&Destination> {
-        self.status().destinations.iter().filter(|destination| health(destination).1 == "bad").collect()
+        self.status().troubled().collect()
     }
 
     fn processes(&self) -> [(usize, &'static str); 2] {
@@ -52,7 +52,7 @@ impl OverviewPage {
     fn ages(&self) -> Vec<Age> {
         let age = |destination: &Destination| {
             let seconds = self.status().age(destination.due_since?).as_secs_f64();
-            let tone = Some(health(destination).1).filter(|tone| *tone != "good").unwrap_or("busy");
+            let tone = Some(health(destination, self.status()).1).filter(|tone| *tone != "good").unwrap_or("busy");
             Some(Age { name: self.frame.name_of(destination), seconds, tone })
         };
         let mut ages: Vec<_> = self.status().destinations.iter().filter_map(age).collect();

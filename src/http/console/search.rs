@@ -17,6 +17,8 @@ pub const WAITING: &str = "waiting";
 #[serde(default)]
 pub struct Search {
     pub state: String,
+    /// A mail address or a chat's id.
+    pub to: String,
     pub destination: String,
     pub turn: String,
     pub key: String,
@@ -33,6 +35,7 @@ impl Search {
         let key = given(self.key.trim()).map(|key| key.parse()).transpose();
         let filter = Filter {
             key: key.map_err(|_| Problem::invalid("a key is a UUID, such as 4908b0be-a592-8478-94be-01268e3291bd"))?,
+            to: given(self.to.trim()),
             destination: given(&self.destination),
             turn: given(&self.turn),
             since: midnight(&self.since, Days::new(0))?,
@@ -49,9 +52,10 @@ impl Search {
 
     /// The same search as a link's query, from its first page.
     pub fn query(&self) -> Vec<(&'static str, &str)> {
-        let Self { state, destination, turn, key, since, until, after: _ } = self;
+        let Self { state, to, destination, turn, key, since, until, after: _ } = self;
         vec![
             ("state", state),
+            ("to", to),
             ("destination", destination),
             ("turn", turn),
             ("key", key),
@@ -61,7 +65,7 @@ impl Search {
     }
 }
 
-fn given(text: &str) -> Option<String> {
+pub fn given(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| text.to_owned())
 }
 

@@ -78,8 +78,11 @@ impl Visit {
 
     /// A transaction that sees the tenant, and nobody else.
     pub async fn begin(&self) -> Result<PgTransaction<'static>, Problem> {
-        let tenant = self.tenant.as_ref().ok_or_else(|| Problem::invalid("open a tenant first"))?;
-        Ok(request::begin(&self.app.pool, Some(tenant)).await?)
+        Ok(request::begin(&self.app.pool, Some(self.open_tenant()?)).await?)
+    }
+
+    pub fn open_tenant(&self) -> Result<&str, Problem> {
+        self.tenant.as_deref().ok_or_else(|| Problem::invalid("open a tenant first"))
     }
 
     /// An address in the console that keeps an operator's tenant open.
