@@ -23,7 +23,7 @@ impl Destination {
             settings.default_to(key, value);
         }
         let policy = Policy::take(&mut settings)?;
-        let sender = (kind.open)(&mut settings, net)?;
+        let sender = (kind.open)(&mut settings, &net.with_timeout(policy.timeout))?;
         let sender = if policy.dry_run { Box::new(DryRun(sender)) } else { sender };
         settings.finish()?;
         Ok(Self { name: name.into(), kind, policy, sender })

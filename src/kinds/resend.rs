@@ -67,6 +67,7 @@ struct ErrorBody {
 
 fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     let (client, token, senders) = (Client::open(settings, net)?, Token::take(settings)?, Senders::take(settings)?);
+    client.dedupes();
     // Keys belong to a team, which a token does not reveal, and another `from` would be another payload.
     let identity = format!("{} {} {}", client.url(), token.expose(), senders.usual()).into();
     Ok(Box::new(Resend { client: client.authorized("Bearer", &token)?, token, senders, identity }))
@@ -150,6 +151,7 @@ impl Resend {
             // A domain that is not verified. One message's choice of sender must not hold up the others.
             (403, "validation_error") if !self.is_from_usual_domain(parcel) => Outcome::Refused(reason),
             (300..=399 | 401..=405, _) => Outcome::Broken(reason),
+            (400, "validation_error") | (413 | 422, _) => Outcome::Undeliverable(reason),
             _ => Outcome::Refused(reason),
         }
     }

@@ -110,8 +110,10 @@ fn read(reply: Reply) -> Outcome {
     let reason = || Endpoint::reason(&reply);
     match reply.status.as_u16() {
         status @ 200..=299 => Outcome::Sent(Receipt::from_iter([("status", status)])),
-        400 | 409 | 413 | 422 => Outcome::Refused(reason()),
-        300..=399 | 401 | 403 | 404 | 410 => Outcome::Broken(reason()),
+        400 | 409 | 422 => Outcome::Refused(reason()),
+        413 => Outcome::Undeliverable(reason()),
+        401 => Outcome::Broken(reason()),
+        410 => Outcome::Gone(reason()),
         _ if reply.gateway().is_some() => Outcome::Unknown(reason()),
         429 | 503 => wait(reason(), reply.retry_after(), Scope::Destination),
         _ => retry(reason(), reply.retry_after()),

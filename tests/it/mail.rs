@@ -122,7 +122,11 @@ async fn a_cut_after_the_final_dot_is_held_in_doubt_until_someone_resolves_it() 
     act(&rig, &key, "resend").await;
     rig.until_state(&key, "sent").await;
     let [second] = sink.mails().try_into().unwrap();
-    assert_eq!(first.split_once("Message-ID").unwrap().1, second.split_once("Message-ID").unwrap().1);
+    let undated = |mail: &str| {
+        let lines = mail.lines().skip_while(|line| !line.starts_with("Message-ID"));
+        lines.filter(|line| !line.starts_with("Date")).collect::<Vec<_>>().join("\n")
+    };
+    assert!(first.contains("Message-ID") && undated(&first) == undated(&second), "{first}{second}");
 }
 
 #[tokio::test]

@@ -14,7 +14,7 @@ const PASSWORD: &str = "p@ss/w0rd";
 const NO_STRANGERS: &str = "smtpd_recipient_restrictions = check_recipient_access \
     inline:{ {bad.example = 550 5.1.1 no such user}, {busy.example = 450 4.2.0 try later} }\n";
 
-fn open(url: &str, mut settings: Value) -> anyhow::Result<Destination> {
+pub fn open(url: &str, mut settings: Value) -> anyhow::Result<Destination> {
     for (key, value) in [("kind", "smtp"), ("url", url), ("from", "no-reply@acme.example")] {
         settings[key] = value.into();
     }
@@ -36,12 +36,12 @@ fn parcel(destination: &Destination, message: Value) -> Parcel {
     }
 }
 
-fn to(addresses: &[&str]) -> Value {
+pub fn to(addresses: &[&str]) -> Value {
     json!({"to": addresses, "text": "Hi"})
 }
 
 /// Each recipient's outcome, as `Debug` prints it.
-async fn attempt(destination: &Destination, message: Value) -> Vec<String> {
+pub async fn attempt(destination: &Destination, message: Value) -> Vec<String> {
     let parcel = parcel(destination, message);
     let (declined, ready) = match within("the dialogue", destination.sender.prepare(&parcel)).await {
         Prepared::Stopped(outcome) => return vec![format!("{outcome:?}"); parcel.recipients.len()],
@@ -59,7 +59,7 @@ async fn attempt(destination: &Destination, message: Value) -> Vec<String> {
 }
 
 /// `Sent`, `Retry` and so on, with spaces between.
-async fn classes(destination: &Destination, message: Value) -> String {
+pub async fn classes(destination: &Destination, message: Value) -> String {
     let outcomes = attempt(destination, message).await;
     outcomes.iter().map(|outcome| outcome.split('(').next().unwrap()).collect::<Vec<_>>().join(" ")
 }
@@ -118,13 +118,15 @@ async fn each_recipient_has_its_own_result_on_one_reused_connection() {
         let postfix = Postfix::with(&format!("{NO_STRANGERS}{more}")).await;
         let destination = plain(postfix.port);
         let mixed = to(&["a@bad.example", "ana@example.com", "a@busy.example", "josé@example.com"]);
-        assert_eq!(classes(&destination, mixed).await, "Refused Sent Retry Sent");
-        assert_eq!(classes(&destination, to(&["a@bad.example", "a@busy.example"])).await, "Refused Retry");
+        assert_eq!(classes(&destination, mixed).await, "Undeliverable Sent Retry Sent");
+        assert_eq!(classes(&destination, to(&["a@bad.example", "a@busy.example"])).await, "Undeliverable Retry");
         assert!(attempt(&destination, to(&["bo@example.com"])).await[0].contains("250 2.0.0 Ok: queued as "));
 
         let expected = ["ana@example.com", "bo@example.com", "josé@example.com"];
         until_eq("deliveries", expected, async || postfix.delivered()).await;
         assert_eq!(postfix.log().matches(": connect from").count(), 1);
+        drop(destination);
+        postfix.until_logged(" quit=1 ").await;
     }
 }
 
@@ -138,6 +140,71 @@ async fn a_send_that_is_dropped_after_the_354_sends_nothing() {
 
     assert_eq!(classes(&destination, to(&["bo@example.com"])).await, "Sent");
     until_eq("deliveries", ["bo@example.com"], async || postfix.delivered()).await;
+}
+
+#[tokio::test]
+async fn a_large_mail_goes_before_the_claim_and_only_its_dot_after() {
+    let postfix = Postfix::start().await;
+    let destination = plain(postfix.port);
+    let parcel = parcel(&destination, json!({"to": "ana@example.com", "text": "A line.\n".repeat(100_000)}));
+    assert!(matches!(destination.sender.prepare(&parcel).await, Prepared::Ready(_)));
+    postfix.until_logged(&format!("lost connection after DATA ({} bytes)", parcel.payload.len())).await;
+    assert!(postfix.delivered().is_empty());
+}
+
+#[tokio::test]
+async fn a_line_of_one_dot_arrives_as_it_was_written() {
+    for text in [".\n..\nend\n.".to_owned(), ".\n".repeat(50_000)] {
+        let sink = Sink::with(&[]).await;
+        assert_eq!(classes(&plain(sink.port), json!({"to": "ana@example.com", "text": text})).await, "Sent");
+        let body = async || sink.mails().concat().split_once("\n\n").map(|(_, body)| body.trim_end().to_owned());
+        until("the text", async || body().await.as_deref() == Some(text.trim_end())).await;
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_gives_up_during_the_claim_leaves_no_doubt() {
+    let postfix = Postfix::with("smtpd_timeout = 1s").await;
+    let destination = plain(postfix.port);
+    let parcel = parcel(&destination, to(&["ana@example.com"]));
+    let Prepared::Ready(ready) = destination.sender.prepare(&parcel).await else { panic!("not ready") };
+    postfix.until_logged("disconnect from").await;
+    tokio::task::yield_now().await;
+    assert!(matches!(ready.send().await, Outcome::Retry(_)));
+}
+
+#[tokio::test]
+async fn a_recipients_address_does_not_decide_how_a_reply_is_read() {
+    let postfix = Postfix::with("smtpd_recipient_restrictions = reject").await;
+    for user in ["\"Client host rejected\"", "\"Sender address rejected\"", "SubmissionQuotaExceeded"] {
+        let outcome = &attempt(&plain(postfix.port), to(&[&format!("{user}@example.com")])).await[0];
+        assert!(outcome.starts_with("Refused") && outcome.contains(user.trim_matches('"')), "{outcome}");
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_will_not_relay_fails_no_mail() {
+    let postfix = Postfix::with("smtpd_relay_restrictions = reject_unauth_destination").await;
+    let outcomes = attempt(&plain(postfix.port), to(&["a@example.com"])).await;
+    assert_eq!(outcomes, [r#"Retry("554 5.7.1 <a@example.com>: Relay access denied (at RCPT TO)")"#]);
+}
+
+#[tokio::test]
+async fn unusual_addresses_are_offered_to_the_server() {
+    let postfix = Postfix::start().await;
+    let unusual = to(&["a..b@example.com", "Jane @ Acme <jane@example.com>"]);
+    assert_eq!(classes(&plain(postfix.port), unusual).await, "Sent Sent");
+    let delivered = async || postfix.delivered().join(" ").replace('"', "");
+    until_eq("deliveries", "a..b@example.com jane@example.com", delivered).await;
+}
+
+#[tokio::test]
+async fn a_mail_is_dated_when_it_goes() {
+    let created_at = chrono::Utc::now() - chrono::Days::new(7);
+    let message = Message { key: uuid::Uuid::new_v4(), created_at, json: to(&["a@example.com"]).to_string().into() };
+    let Ok(Rendered::Recipients { payload, .. }) = plain(25).sender.render(&message) else { panic!("not a mail") };
+    let date = mail_parser::MessageParser::default().parse(&payload).unwrap().date().unwrap().to_timestamp();
+    assert!(chrono::Utc::now().timestamp() - date < 3600);
 }
 
 #[tokio::test]
@@ -161,12 +228,12 @@ async fn the_servers_limits_cost_only_what_they_must() {
     );
     // The server hangs up on so many errors, but its refusals stand, so the next attempt gets further.
     let strangers = to(&["a@example.com", "a@bad.example", "b@bad.example", "c@bad.example", "b@example.com"]);
-    assert_eq!(classes(&destination, strangers).await, "Retry Refused Refused Retry Retry");
+    assert_eq!(classes(&destination, strangers).await, "Retry Undeliverable Undeliverable Retry Retry");
 
     let large = attempt(&destination, json!({"to": "a@example.com", "text": "x".repeat(6000)})).await;
-    assert!(large[0].starts_with("Refused") && large[0].contains("size limit is 5000"), "{large:?}");
+    assert!(large[0].starts_with("Undeliverable") && large[0].contains("size limit is 5000"), "{large:?}");
     let foreign = attempt(&destination, to(&["josé@example.com"])).await;
-    assert!(foreign[0].starts_with("Refused") && foreign[0].contains("SMTPUTF8"), "{foreign:?}");
+    assert!(foreign[0].starts_with("Undeliverable") && foreign[0].contains("SMTPUTF8"), "{foreign:?}");
     assert_eq!(classes(&destination, to(&["ana@bücher.example"])).await, "Sent");
 }
 

@@ -30,6 +30,7 @@ mod library;
 mod library_command;
 mod library_turn;
 mod mail;
+mod mail_hosted;
 mod mail_smtp;
 mod metrics;
 mod no_broker;

@@ -55,8 +55,8 @@ async fn other_errors_are_retried() {
 }
 
 #[tokio::test]
-async fn a_broken_destination_keeps_its_effects_until_it_is_mended() {
-    assert_ends(&[301, 307, 401, 403, 404, 410], "sent", 2).await;
+async fn a_wrong_address_or_login_keeps_its_effects_until_it_is_mended() {
+    assert_ends(&[301, 307, 401, 403, 404], "sent", 2).await;
 }
 
 #[tokio::test]

@@ -64,9 +64,10 @@ impl Reply {
         match self.status.as_u16() {
             429 => wait(reason, self.retry_after(), Scope::Destination),
             503 if self.gateway().is_none() => wait(reason, self.retry_after(), Scope::Destination),
-            408 => Outcome::Retry(reason),
-            400 | 413 | 422 => Outcome::Refused(reason),
-            300..=499 => Outcome::Broken(reason),
+            400 | 422 => Outcome::Refused(reason),
+            413 => Outcome::Undeliverable(reason),
+            // A firewall in front of the provider may have taken against this message alone.
+            300..=499 => Outcome::Retry(reason),
             _ => Outcome::Unknown(reason),
         }
     }

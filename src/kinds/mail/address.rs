@@ -98,13 +98,9 @@ fn mailbox(text: &str) -> Result<Mailbox, String> {
         if text.len() > MAILBOX_BYTES_MAX || text.contains(char::is_control) {
             return None;
         }
-        let mut mailbox = match text.strip_suffix('>').and_then(|rest| rest.split_once('<')) {
-            // Apps paste a name in as it is, commas and brackets included.
-            Some((name, address)) if !name.contains(['"', '@']) => {
-                Mailbox::new(Some(name.trim().to_owned()).filter(|name| !name.is_empty()), address.parse().ok()?)
-            }
-            Some(_) => text.parse().ok()?,
-            None => Mailbox::new(None, text.parse().ok()?),
+        let mut mailbox = match text.strip_suffix('>').and_then(|rest| rest.rsplit_once('<')) {
+            Some((name, email)) => Mailbox::new(display_name(name.trim())?, address(email)?),
+            None => Mailbox::new(None, address(text)?),
         };
         // In its ASCII form a domain needs nothing special of any server on the way.
         if !mailbox.email.domain().is_ascii() {
@@ -116,5 +112,26 @@ fn mailbox(text: &str) -> Result<Mailbox, String> {
     read().ok_or_else(|| match text.contains(['\r', '\n']) {
         true => format!("{:?} is not an address: it holds a line break", excerpt(text)),
         false => format!("{:?} is not an address such as ana@example.com or Ana <ana@example.com>", excerpt(text)),
+    })
+}
+
+/// What stands before `<`, unless that is the start of a list of addresses.
+fn display_name(text: &str) -> Option<Option<String>> {
+    if text.contains('"') {
+        return format!("{text} <a@example.com>").parse::<Mailbox>().ok().map(|mailbox| mailbox.name);
+    }
+    // Apps paste a name in as it is, with its commas, brackets and `@`.
+    let ends_in_address =
+        |item: &str| item.split_whitespace().last().is_some_and(|word| word.trim_matches('@').contains('@'));
+    let is_list = text.contains('<') || text.rsplit([',', ';']).skip(1).any(ends_in_address);
+    (!is_list).then(|| Some(text.to_owned()).filter(|name| !name.is_empty()))
+}
+
+/// Some carriers issue addresses with dots where the standard allows them only within quotes, as in `a..b@` or `a.@`.
+fn address(text: &str) -> Option<Address> {
+    text.parse().ok().or_else(|| {
+        let (user, domain) = text.rsplit_once('@')?;
+        Address::new(user.replace('.', ""), domain).ok()?;
+        Address::new(format!("\"{user}\""), domain).ok()
     })
 }

@@ -4,6 +4,7 @@
 
 use std::fmt::{Result, Write};
 
+use chrono::{DateTime, Utc};
 use email_encoding::body::{Encoding, base64, crlf};
 use email_encoding::headers::writer::EmailWriter;
 use email_encoding::headers::{quoted_string, rfc2047, rfc2231};
@@ -25,14 +26,14 @@ enum Entity<'a> {
 }
 
 /// The whole mail, in lines that end in CRLF and fit SMTP. Only an address can put anything but ASCII in it.
-pub fn write(mail: &Mail, message: &Message) -> String {
+pub fn write(mail: &Mail, message: &Message, date: DateTime<Utc>) -> String {
     let mut out = String::with_capacity(message.json.len() + message.json.len() / 32 + 512);
-    head(&mut out, mail, message).and_then(|()| body(mail).write(&mut out)).expect("a string takes every write");
+    head(&mut out, mail, message, date).and_then(|()| body(mail).write(&mut out)).expect("a string takes every write");
     out
 }
 
-fn head(out: &mut String, mail: &Mail, message: &Message) -> Result {
-    write!(out, "Message-ID: {}\r\nDate: {}\r\n", mail.message_id(message.key), message.created_at.to_rfc2822())?;
+fn head(out: &mut String, mail: &Mail, message: &Message, date: DateTime<Utc>) -> Result {
+    write!(out, "Message-ID: {}\r\nDate: {}\r\n", mail.message_id(message.key), date.to_rfc2822())?;
     mailboxes(out, "From", std::slice::from_ref(&mail.from))?;
     mailboxes(out, "To", &mail.to)?;
     mailboxes(out, "Cc", &mail.cc)?;
@@ -124,7 +125,12 @@ fn write_file(out: &mut String, file: &Attachment, disposition: &str) -> Result 
     // MIME forbids base64 for the types that hold other parts, so such a file goes as mere bytes.
     let is_leaf = |kind: &&str| !["multipart/", "message/"].iter().any(|top| kind.to_lowercase().starts_with(top));
     let kind = file.content_type.as_deref().filter(is_leaf).unwrap_or("application/octet-stream");
-    write!(out, "Content-Type: {kind}\r\nContent-Transfer-Encoding: base64\r\n")?;
+    header(out, "Content-Type", |value| {
+        value.write_str(kind)?;
+        let name = file.filename.as_deref().filter(|_| !kind.to_lowercase().contains("name="));
+        name.map_or(Ok(()), |name| write_name(value, name))
+    })?;
+    out.push_str("Content-Transfer-Encoding: base64\r\n");
     header(out, "Content-Disposition", |value| {
         value.write_str(disposition)?;
         let Some(filename) = &file.filename else { return Ok(()) };
@@ -140,6 +146,18 @@ fn write_file(out: &mut String, file: &Attachment, disposition: &str) -> Result 
         out.push_str("\r\n");
     }
     Ok(())
+}
+
+/// Outlook cannot read the standard's `filename*`, and looks for encoded words in the older `name`.
+fn write_name(value: &mut EmailWriter, name: &str) -> Result {
+    value.write_char(';')?;
+    value.new_line()?;
+    value.write_str(" name=\"")?;
+    match name.is_ascii() && !name.contains(['"', '\\']) && !name.contains("=?") {
+        true => value.write_str(name)?,
+        false => rfc2047::encode(name, value)?,
+    }
+    value.write_char('"')
 }
 
 fn header(out: &mut String, name: &str, value: impl FnOnce(&mut EmailWriter) -> Result) -> Result {

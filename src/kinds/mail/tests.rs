@@ -23,11 +23,14 @@ fn render(mut fields: Value) -> Result<(Vec<String>, String), String> {
     let message = Message { key: Uuid::max(), created_at: DateTime::UNIX_EPOCH, json: fields.to_string().into() };
     let senders = senders(json!(["billing@acme.example", "@help.acme.example"])).unwrap();
     let mail = Mail::read(&message.json, &senders)?;
-    Ok((mail.recipients().map(|mailbox| mailbox.email.to_string()).collect(), mime::write(&mail, &message)))
+    Ok((
+        mail.recipients().map(|mailbox| mailbox.email.to_string()).collect(),
+        mime::write(&mail, &message, message.created_at),
+    ))
 }
 
 #[test]
-fn a_small_mail_is_the_same_on_every_attempt() {
+fn a_small_mail_has_only_the_headers_that_it_needs() {
     let expected = "Message-ID: <ffffffff-ffff-ffff-ffff-ffffffffffff@acme.example>\n\
         Date: Thu, 1 Jan 1970 00:00:00 +0000\nFrom: Acme <no-reply@acme.example>\nTo: ana@example.com\nSubject: Hello\n\
         MIME-Version: 1.0\nContent-Type: text/plain; charset=utf-8\nContent-Transfer-Encoding: 7bit\n\nHi";
@@ -44,6 +47,31 @@ fn an_address_listed_twice_is_one_recipient_and_a_blind_copy_is_in_no_header() {
     .unwrap();
     assert_eq!(recipients, ["ana@example.com", "bo@xn--bcher-kva.example", "hidden@example.com"]);
     assert!(!mime.contains("hidden") && !mime.contains("Cc:"), "{mime}");
+}
+
+#[test]
+fn an_address_is_read_as_people_write_it() {
+    for (to, name, address) in [
+        ("Jane @ Acme <jane@example.com>", Some("Jane @ Acme"), "jane@example.com"),
+        ("Doe, Jane @acme, PhD <jane@example.com>", Some("Doe, Jane @acme, PhD"), "jane@example.com"),
+        ("jane@example.com <jane@example.com>", Some("jane@example.com"), "jane@example.com"),
+        ("\"Jane <3\" <jane@example.com>", Some("Jane <3"), "jane@example.com"),
+        ("a..b@example.com", None, "\"a..b\"@example.com"),
+        ("\"Aki\" <aki.@example.com>", Some("Aki"), "\"aki.\"@example.com"),
+    ] {
+        let (recipients, mime) = render(json!({"to": to})).unwrap();
+        assert_eq!(recipients, [address]);
+        let read = MessageParser::default().parse(&mime).unwrap();
+        assert_eq!(read.to().unwrap().first().unwrap().name().filter(|_| name.is_some()), name, "{mime}");
+    }
+}
+
+#[test]
+fn a_files_name_is_also_where_outlook_looks() {
+    for (filename, name) in [("résumé.pdf", "=?utf-8?b?csOpc3Vtw6kucGRm?="), ("a b.pdf", "a b.pdf")] {
+        let mime = render(json!({"attachments": [{"filename": filename, "content": ""}]})).unwrap().1;
+        assert!(mime.contains(&format!("application/octet-stream;\r\n name=\"{name}\"\r\n")), "{mime}");
+    }
 }
 
 #[test]
@@ -166,6 +194,7 @@ proptest! {
         prop_assert_eq!(read.attachment_count(), 1);
         let file = read.attachment(0).unwrap();
         prop_assert_eq!(file.attachment_name().unwrap(), one_line(&filename));
+        prop_assert_eq!(file.content_type().unwrap().attribute("name").unwrap(), one_line(&filename));
         prop_assert_eq!(file.contents(), content);
     }
 }

@@ -39,12 +39,18 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 pub struct Net {
     /// For a tenant's own destination: the private ranges that it may reach.
     guard: Option<Arc<[IpNet]>>,
+    /// The destination's setting, which also bounds its `prepare`.
+    pub(super) timeout: Duration,
 }
 
 impl Net {
     /// The public internet and `allowed`, and no files.
     pub(crate) fn for_tenants(allowed: &[IpNet]) -> Self {
-        Self { guard: Some(allowed.into()) }
+        Self { guard: Some(allowed.into()), ..Self::default() }
+    }
+
+    pub(super) fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, ..self.clone() }
     }
 
     /// Whether the destination is a tenant's own.

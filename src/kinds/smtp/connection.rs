@@ -1,82 +1,89 @@
 //! The commands of a mail transaction, written all at once where the server allows it (RFC 2920).
+//!
+//! lettre words the login and parses the replies. Its own connection cannot hold back the final dot, send two commands
+//! together, or read a reply that is not UTF-8.
 
-use std::fmt::Display;
-use std::iter;
+use std::mem;
 
 use futures_util::FutureExt;
-use lettre::transport::smtp::client::AsyncSmtpConnection;
 use lettre::transport::smtp::response::Response;
+use tokio::io::{self, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::task::coop::unconstrained;
+use url::Host;
 
+use super::offer::{Offer, needs_utf8};
 use super::reply::SmtpError;
-use super::wire::Cork;
 use crate::kinds::Parcel;
+use crate::kinds::net::{Stream, Tls};
 
 const DATA: &str = "DATA\r\n";
+const REPLY_BYTES_MAX: u64 = 64 << 10;
 
-/// A connection past its greeting, TLS and login.
+/// Dropping it says `QUIT`, or in the middle of a mail just hangs up, which cancels the mail.
 pub struct Connection {
-    pub smtp: AsyncSmtpConnection,
-    pub cork: Cork,
+    stream: BufReader<Box<dyn Stream>>,
     pub offer: Offer,
-}
-
-/// The extensions in a server's reply to `EHLO`.
-#[derive(Default)]
-pub struct Offer {
-    pipelining: bool,
-    utf8: bool,
-    bytes_max: Option<usize>,
-}
-
-impl Offer {
-    pub fn read(ehlo: &Response) -> Self {
-        let mut offer = Self::default();
-        for line in ehlo.message().skip(1) {
-            match line.to_ascii_uppercase().split_whitespace().collect::<Vec<_>>()[..] {
-                ["PIPELINING"] => offer.pipelining = true,
-                ["SMTPUTF8"] => offer.utf8 = true,
-                ["SIZE", bytes] => offer.bytes_max = bytes.parse().ok().filter(|bytes| *bytes > 0),
-                _ => {}
-            }
-        }
-        offer
-    }
-
-    /// Says why the server cannot take a mail, if it has told us so already.
-    pub fn admits(&self, parcel: &Parcel) -> Result<(), String> {
-        let bytes = parcel.payload.len();
-        if let Some(max) = self.bytes_max.filter(|max| bytes > *max) {
-            return Err(format!("the mail has {bytes} bytes, and the server's size limit is {max}"));
-        }
-        if !self.utf8 && needs_utf8(parcel) {
-            return Err("an address is not ASCII before its @, and the server does not offer SMTPUTF8".into());
-        }
-        Ok(())
-    }
+    /// Whether the server may be reading a mail, of which `QUIT` would be a line.
+    is_in_mail: bool,
 }
 
 impl Connection {
-    /// Begins a transaction. [`Self::rcpt`] must follow for each recipient in turn, and then [`Self::data`] or [`Self::reset`].
-    pub async fn mail(&mut self, parcel: &Parcel) -> Result<(), SmtpError> {
-        let options = if needs_utf8(parcel) { " SMTPUTF8 BODY=8BITMIME" } else { "" };
-        let mail = format!("MAIL FROM:<{}>{options}\r\n", parcel.from);
-        if self.offer.pipelining {
-            let commands = iter::once(mail.clone()).chain(parcel.recipients.iter().map(|address| rcpt(address)));
-            // Polled once, a command is written and then waits for its reply, so it can end only by failing.
-            let write = |command| self.smtp.command(command).now_or_never().is_none();
-            if !self.cork.hold(|| commands.chain([DATA.into()]).all(write)) {
-                return Err(SmtpError::Lost("the server spoke out of turn".into()));
-            }
+    /// Waits for the server's greeting.
+    pub async fn new(stream: Box<dyn Stream>) -> Result<Self, SmtpError> {
+        let stream = BufReader::with_capacity(1024, stream);
+        let mut connection = Self { stream, offer: Offer::default(), is_in_mail: false };
+        connection.expect(2).await?;
+        Ok(connection)
+    }
+
+    pub async fn ehlo(&mut self, name: &str) -> Result<(), SmtpError> {
+        self.write(format!("EHLO {name}\r\n")).await?;
+        self.offer = Offer::read(&self.expect(2).await?);
+        Ok(())
+    }
+
+    pub async fn start_tls(&mut self, tls: &Tls, host: &Host) -> Result<(), SmtpError> {
+        self.command("STARTTLS\r\n").await?;
+        // It came in the clear, and would later be read as if it had come through TLS.
+        if !self.stream.buffer().is_empty() {
+            return Err(SmtpError::Lost("the server spoke out of turn".into()));
         }
-        expect(2, self.step(|| mail).await?).map(drop)
+        let plain = mem::replace(self.stream.get_mut(), Box::new(io::empty()));
+        *self.stream.get_mut() = Box::new(tls.connect(host, plain).await?);
+        Ok(())
+    }
+
+    /// Writes a command that the server should answer with 2xx.
+    pub async fn command(&mut self, command: &str) -> Result<(), SmtpError> {
+        self.write(command).await?;
+        self.expect(2).await.map(drop)
+    }
+
+    /// Begins a transaction. [`Self::rcpt`] must follow for each of `recipients` in turn, and then [`Self::data`] or
+    /// [`Self::reset`].
+    pub async fn mail(&mut self, from: &str, recipients: &[String], parcel: &Parcel) -> Result<(), SmtpError> {
+        let options = if needs_utf8(parcel) { " SMTPUTF8 BODY=8BITMIME" } else { "" };
+        let mut commands = format!("MAIL FROM:<{from}>{options}\r\n");
+        if self.offer.pipelining {
+            commands.extend(recipients.iter().map(|address| rcpt(address)).chain([DATA.into()]));
+            self.is_in_mail = true;
+        }
+        self.command(&commands).await
     }
 
     pub async fn rcpt(&mut self, address: &str) -> Result<(), SmtpError> {
-        expect(2, self.step(|| rcpt(address)).await?).map(drop)
+        if !self.offer.pipelining {
+            self.write(rcpt(address)).await?;
+        }
+        self.expect(2).await.map(drop)
     }
 
     pub async fn data(&mut self) -> Result<(), SmtpError> {
-        expect(3, self.step(|| DATA).await?).map(drop)
+        self.is_in_mail = true;
+        if !self.offer.pipelining {
+            self.write(DATA).await?;
+        }
+        self.expect(3).await.map(drop).inspect_err(|error| self.is_in_mail = !error.is_negative())
     }
 
     /// Ends a transaction that has no recipient, and says whether the connection can be used again.
@@ -85,37 +92,67 @@ impl Connection {
         if self.offer.pipelining && !self.data().await.is_err_and(|failure| failure.is_answer()) {
             return false;
         }
-        self.smtp.command("RSET\r\n").await.is_ok_and(|reply| reply.has_code(250))
+        self.command("RSET\r\n").await.is_ok()
     }
 
-    /// Writes the mail and the final dot, and gives the server's words of acceptance.
-    pub async fn body(&mut self, blocks: impl Iterator<Item = &[u8]>) -> Result<String, SmtpError> {
-        let reply = expect(2, self.smtp.message_iter(blocks).await?)?;
+    /// Writes content, and moves past what has gone. If it is cut short, `content` is what is left.
+    pub async fn content(&mut self, content: &mut &[u8]) -> Result<(), SmtpError> {
+        self.stream.write_all_buf(content).await?;
+        Ok(self.stream.flush().await?)
+    }
+
+    /// Whether the server has neither hung up nor spoken out of turn.
+    pub fn is_quiet(&mut self) -> bool {
+        unconstrained(self.stream.fill_buf()).now_or_never().is_none()
+    }
+
+    /// Writes the final dot with whatever must go before it, and gives the server's words of acceptance.
+    pub async fn end(&mut self, ending: &[u8]) -> Result<String, SmtpError> {
+        self.write(ending).await?;
+        let reply = self.expect(2).await.inspect_err(|error| self.is_in_mail = !error.is_negative())?;
+        self.is_in_mail = false;
         Ok(format!("{} {}", reply.code(), reply.first_line().unwrap_or_default()))
     }
 
-    pub async fn quit(mut self) {
-        self.smtp.abort().await;
+    pub async fn write(&mut self, bytes: impl AsRef<[u8]>) -> Result<(), SmtpError> {
+        self.content(&mut bytes.as_ref()).await
     }
 
-    /// Reads the reply to a command, first writing it unless [`Self::mail`] already has.
-    async fn step<C: Display>(&mut self, command: impl FnOnce() -> C) -> Result<Response, SmtpError> {
-        Ok(if self.offer.pipelining { self.smtp.read_response().await? } else { self.smtp.command(command()).await? })
+    /// Reads a reply of 2xx or 3xx.
+    pub async fn reply(&mut self) -> Result<Response, SmtpError> {
+        let (mut stream, mut text) = ((&mut self.stream).take(REPLY_BYTES_MAX), Vec::with_capacity(64));
+        let mut start = 0;
+        // A dash after the code says that another line follows.
+        while stream.read_until(b'\n', &mut text).await? > 4 && text[start + 3] == b'-' {
+            start = text.len();
+        }
+        let reply: Response = String::from_utf8_lossy(&text).parse().map_err(|_| {
+            let is_cut = stream.limit() > 0 && !text[start..].ends_with(b"\n");
+            SmtpError::Lost(if is_cut { "the server closed the connection" } else { "the reply is not SMTP" }.into())
+        })?;
+        if reply.is_positive() { Ok(reply) } else { Err(SmtpError::negative(&reply)) }
+    }
+
+    /// A reply of the wrong class is the reply to some other command.
+    async fn expect(&mut self, class: u16) -> Result<Response, SmtpError> {
+        let reply = self.reply().await?;
+        match u16::from(reply.code()) {
+            code if code / 100 == class => Ok(reply),
+            code => Err(SmtpError::Lost(format!("unexpected reply {code}"))),
+        }
+    }
+}
+
+impl Drop for Connection {
+    /// The socket takes so short a line at once, and the server's reply would change nothing.
+    fn drop(&mut self) {
+        if !self.is_in_mail {
+            let quit = async { self.stream.write_all(b"QUIT\r\n").await.and(self.stream.shutdown().await) };
+            unconstrained(quit).now_or_never();
+        }
     }
 }
 
 fn rcpt(address: &str) -> String {
     format!("RCPT TO:<{address}>\r\n")
-}
-
-fn needs_utf8(parcel: &Parcel) -> bool {
-    !(parcel.payload.is_ascii() && parcel.recipients.iter().all(|address| address.is_ascii()))
-}
-
-/// lettre passes any 2xx or 3xx, but one of the wrong class is the reply to some other command.
-fn expect(class: u16, reply: Response) -> Result<Response, SmtpError> {
-    match u16::from(reply.code()) {
-        code if code / 100 == class => Ok(reply),
-        code => Err(SmtpError::Lost(format!("unexpected reply {code}"))),
-    }
 }

@@ -1,23 +1,28 @@
-//! Mail through an SMTP relay. The dialogue runs as far as the `354` before the claim, and only the body after it.
+//! Mail through an SMTP relay. The dialogue runs up to the final dot before the claim.
 
 mod connection;
+mod content;
+mod login;
+mod offer;
 mod reply;
 mod server;
-mod wire;
 
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use async_trait::async_trait;
+use chrono::Utc;
 
 use super::mail::{Mail, Senders, mime};
 use super::net::Net;
 use super::pool::Pool;
-use super::{Family, Kind, Message, Parcel, Prepared, Ready, Rendered, Sender};
+use super::{Family, Kind, Message, Parcel, Prepared, Rendered, Sender};
 use crate::config::Settings;
-use crate::effect::{Outcome, Receipt};
+use crate::effect::Outcome;
 use connection::Connection;
-use reply::{SmtpError, Step};
+use content::Content;
+use reply::{Envelope, SmtpError, Step};
 use server::Server;
 
 /// RFC 5321 gives a server ten minutes to answer the final dot. A shorter wait would make doubt of mere slowness.
@@ -25,19 +30,30 @@ pub const KIND: Kind = Kind { name: "smtp", family: Family::Mail, defaults: &[("
 
 /// Under the ten seconds that an overloaded Postfix allows.
 const IDLE: Duration = Duration::from_secs(5);
-/// lettre copies what it is given, so a large body goes in blocks.
-const BLOCK_BYTES: usize = 64 << 10;
+/// For a few spare connections. One that the server has closed fails at `MAIL`, and so leaves no doubt.
+const LONGEST_IDLE: Duration = Duration::from_secs(60);
+/// Half of the most that the barrier allows for `prepare`.
+const LONGEST_WRITE_AHEAD: Duration = Duration::from_secs(30);
+/// Amazon SES takes no more recipients in one transaction, and says so with a permanent error.
+const FEW: usize = 50;
 
 struct Smtp {
     server: Server,
     senders: Senders,
     pool: Pool<Connection>,
+    /// Whether the server has refused a transaction with more than a [`FEW`] recipients.
+    takes_few: AtomicBool,
+    /// How much of `prepare` may go to writing content.
+    write_ahead_for: Duration,
 }
 
 fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     let senders = Senders::take(settings)?;
-    let server = Server::take(settings, net, senders.usual().email.domain())?;
-    Ok(Box::new(Smtp { server, senders, pool: Pool::new(IDLE) }))
+    let server = Server::take(settings, net, &senders.usual().email)?;
+    let pool = Pool::with_spares(IDLE, LONGEST_IDLE, |_| true);
+    pool.expect(LONGEST_IDLE);
+    let write_ahead_for = LONGEST_WRITE_AHEAD.min(net.timeout / 2);
+    Ok(Box::new(Smtp { server, senders, pool, takes_few: false.into(), write_ahead_for }))
 }
 
 #[async_trait]
@@ -47,110 +63,112 @@ impl Sender for Smtp {
         Ok(Rendered::Recipients {
             from: mail.from.email.to_string(),
             addresses: mail.recipients().map(|mailbox| mailbox.email.to_string()).collect(),
-            payload: mime::write(&mail, message).into(),
+            payload: mime::write(&mail, message, Utc::now()).into(),
         })
     }
 
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a> {
-        match self.begin(parcel).await {
-            Ok(connection) => self.address(connection, parcel).await,
-            Err(outcome) => Prepared::Stopped(outcome),
+        let (everyone, mut declined) = (parcel.recipients.len(), Vec::new());
+        let offered = if self.takes_few.load(Relaxed) { everyone.min(FEW) } else { everyone };
+        let ready = match self.converse(parcel, offered, &mut declined).await {
+            Ok(ready) => ready.map(|content| Box::new(content) as _),
+            Err(outcome) if declined.is_empty() && offered == everyone => return Prepared::Stopped(outcome),
+            // A recipient's own answer stands whatever happens next.
+            Err(outcome) => {
+                let others: Vec<_> =
+                    (0..offered).filter(|place| declined.iter().all(|(other, _)| other != place)).collect();
+                declined.extend(others.into_iter().map(|place| (place, outcome.clone())));
+                None
+            }
+        };
+        // They go in the next transaction.
+        declined.extend((offered..everyone).map(|place| (place, Outcome::Unsent)));
+        match ready {
+            Some(ready) if declined.is_empty() => Prepared::Ready(ready),
+            ready => Prepared::Partly { declined, ready },
         }
     }
 
+    /// Goes as far as naming the sender, which shows a missing login or a sender that is not allowed.
     async fn check(&self) -> Result<(), String> {
-        self.server.connect().await?.quit().await;
-        Ok(())
+        self.try_command(&format!("MAIL FROM:<{}>\r\n", self.senders.usual().email)).await
+    }
+
+    async fn probe(&self) -> Result<(), String> {
+        self.try_command("NOOP\r\n").await
     }
 }
 
 impl Smtp {
+    async fn try_command(&self, command: &str) -> Result<(), String> {
+        let answer = self.server.connect().await?.command(command).await;
+        answer.map_err(|error| format!("{} (at {})", self.server.quote(error.to_string()), command.trim_end()))
+    }
+
+    /// Goes through `MAIL`, `RCPT` and `DATA` for the first `offered` recipients. `None` if all are declined.
+    async fn converse<'a>(
+        &'a self,
+        parcel: &'a Parcel,
+        offered: usize,
+        declined: &mut Vec<(usize, Outcome)>,
+    ) -> Result<Option<Content<'a>>, Outcome> {
+        let began = Instant::now();
+        let mut connection = self.begin(parcel, offered).await?;
+        for (place, address) in parcel.recipients[..offered].iter().enumerate() {
+            let Err(error) = connection.rcpt(address).await else { continue };
+            let outcome = self.outcome(Step::Rcpt, parcel, place + 1, &error);
+            if !error.is_answer() {
+                return Err(outcome);
+            }
+            declined.push((place, outcome));
+        }
+        if declined.len() == offered {
+            if connection.reset().await {
+                self.pool.put(connection);
+            }
+            return Ok(None);
+        }
+        connection.data().await.map_err(|error| self.outcome(Step::Data, parcel, offered, &error))?;
+        let mut content = Content::new(self, parcel, offered, connection);
+        let written = content.write_ahead(self.write_ahead_for.saturating_sub(began.elapsed())).await;
+        written.map_err(|error| self.outcome(Step::Content, parcel, offered, &error))?;
+        Ok(Some(content))
+    }
+
     /// Finds a connection on which the server accepts `MAIL`.
-    async fn begin(&self, parcel: &Parcel) -> Result<Connection, Outcome> {
+    async fn begin(&self, parcel: &Parcel, offered: usize) -> Result<Connection, Outcome> {
+        let (from, recipients) = (&parcel.from, &parcel.recipients[..offered]);
         // An old connection may have been closed, or have carried all the mails that the server allows it.
         if let Some(mut connection) = self.pool.take() {
             if let Err(why) = connection.offer.admits(parcel) {
                 self.pool.put(connection);
-                return Err(Outcome::Refused(why));
+                return Err(Outcome::Undeliverable(why));
             }
-            if connection.mail(parcel).await.is_ok() {
+            if connection.mail(from, recipients, parcel).await.is_ok() {
                 return Ok(connection);
             }
         }
         // Boxed, so that the usual way through does not carry room for a TLS handshake.
         let mut connection = Box::pin(self.server.connect()).await.map_err(Outcome::Broken)?;
-        connection.offer.admits(parcel).map_err(Outcome::Refused)?;
-        let step = Step::Mail { is_usual: self.is_from_usual(parcel) };
-        connection.mail(parcel).await.map_err(|error| self.outcome(step, &error))?;
+        connection.offer.admits(parcel).map_err(Outcome::Undeliverable)?;
+        connection.mail(from, recipients, parcel).await.map_err(|error| self.outcome(Step::Mail, parcel, 0, &error))?;
         Ok(connection)
     }
 
-    /// Goes through `RCPT` and `DATA`. A recipient's own answer stands whatever happens next.
-    async fn address<'a>(&'a self, mut connection: Connection, parcel: &'a Parcel) -> Prepared<'a> {
-        let (everyone, mut declined) = (parcel.recipients.len(), Vec::new());
-        let rcpt = Step::Rcpt { is_usual: self.is_from_usual(parcel) };
-        let stopped = 'dialogue: {
-            for (place, address) in parcel.recipients.iter().enumerate() {
-                match connection.rcpt(address).await {
-                    Ok(()) => {}
-                    Err(error) if error.is_answer() => declined.push((place, self.outcome(rcpt, &error))),
-                    Err(error) => break 'dialogue self.outcome(rcpt, &error),
-                }
-            }
-            if declined.len() == everyone {
-                if connection.reset().await {
-                    self.pool.put(connection);
-                }
-                return Prepared::Partly { declined, ready: None };
-            }
-            if let Err(error) = connection.data().await {
-                break 'dialogue self.outcome(Step::Data, &error);
-            }
-            let ready = Box::new(Body { smtp: self, connection, payload: &parcel.payload });
-            return match declined.is_empty() {
-                true => Prepared::Ready(ready),
-                false => Prepared::Partly { declined, ready: Some(ready) },
-            };
+    /// What a failure means after the server has been `offered` so many recipients.
+    fn outcome(&self, step: Step, parcel: &Parcel, offered: usize, failure: &SmtpError) -> Outcome {
+        let envelope = Envelope {
+            is_from_usual: parcel.from.eq_ignore_ascii_case(self.senders.usual().email.as_ref()),
+            has_phrases: parcel.recipients.iter().chain([&parcel.from]).any(|address| address.contains(' ')),
         };
-        if declined.is_empty() {
-            return Prepared::Stopped(stopped);
-        }
-        let others: Vec<_> = (0..everyone).filter(|place| declined.iter().all(|(other, _)| other != place)).collect();
-        declined.extend(others.into_iter().map(|place| (place, stopped.clone())));
-        Prepared::Partly { declined, ready: None }
-    }
-
-    fn is_from_usual(&self, parcel: &Parcel) -> bool {
-        parcel.from.eq_ignore_ascii_case(self.senders.usual().email.as_ref())
-    }
-
-    fn outcome(&self, step: Step, failure: &SmtpError) -> Outcome {
-        reply::meaning(step, failure)(format!("{} (at {})", self.server.quote(failure.to_string()), step.name()))
-    }
-}
-
-/// A connection that has had its `354`. Dropping it closes it without the final dot, which cancels the mail.
-struct Body<'a> {
-    smtp: &'a Smtp,
-    connection: Connection,
-    payload: &'a [u8],
-}
-
-#[async_trait]
-impl Ready for Body<'_> {
-    async fn send(mut self: Box<Self>) -> Outcome {
-        let mut blocks = self.payload.chunks(BLOCK_BYTES);
-        let answer = self.connection.body(blocks.by_ref()).await;
-        match answer {
-            Ok(text) => {
-                self.smtp.pool.put(self.connection);
-                Outcome::Sent(Receipt::from_iter([("reply", self.smtp.server.quote(text))]))
+        let reason = format!("{} (at {})", self.server.quote(failure.to_string()), step.name());
+        match reply::meaning(step, envelope, failure)(reason) {
+            // Their number may be the cause. If it is not, the next transaction is refused too.
+            Outcome::Refused(_) if offered > FEW => {
+                self.takes_few.store(true, Relaxed);
+                Outcome::Unsent
             }
-            // With blocks left over, the final dot cannot have been written.
-            Err(error) if error.is_negative() || blocks.len() > 0 => self.smtp.outcome(Step::Body, &error),
-            Err(error) => {
-                Outcome::Unknown(self.smtp.server.quote(format!("no answer to the end of the mail: {error}")))
-            }
+            outcome => outcome,
         }
     }
 }

@@ -137,11 +137,12 @@ impl<A: Api> Provider for Mock<A> {
         let page = |status| Reply::status(status).body(format!("<html>Sorry. You sent {}</html>", A::SECRET));
         let from_a_proxy = [
             (Meaning::Unknown, page(200)),
-            (Meaning::Broken, page(308).header("location", "/elsewhere")),
-            (Meaning::Broken, page(403)),
+            (Meaning::Retry, page(308).header("location", "/elsewhere")),
+            (Meaning::Retry, page(403)),
             (Meaning::Refused, page(413)),
             (Meaning::Wait, page(429).header("retry-after", "2")),
             (Meaning::Unknown, page(502)),
+            (Meaning::Unknown, page(503)),
         ];
         A::errors().into_iter().chain(from_a_proxy.into_iter().filter(|_| A::PROXY_ERRORS)).collect()
     }

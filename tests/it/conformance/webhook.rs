@@ -27,8 +27,8 @@ impl Api for Webhook {
     fn errors() -> Vec<(Meaning, Reply)> {
         let statuses = [
             (Meaning::Refused, &[400, 409, 413, 422][..]),
-            (Meaning::Broken, &[301, 401, 403, 404, 410]),
-            (Meaning::Retry, &[429, 500]),
+            (Meaning::Broken, &[401]),
+            (Meaning::Retry, &[301, 403, 404, 429, 500]),
             (Meaning::Unknown, &[502, 503, 504, 520, 524]),
         ];
         let mut errors =
@@ -39,8 +39,8 @@ impl Api for Webhook {
         errors
     }
 
-    fn is_send(_: &Request) -> bool {
-        true
+    fn is_send(request: &Request) -> bool {
+        request.method == "POST"
     }
 
     fn serve(&mut self, request: &Request, inbox: &mut Inbox) -> Reply {

@@ -18,6 +18,7 @@ mod proxy;
 mod receiver;
 mod server;
 mod sql;
+mod tokens;
 mod traffic;
 mod wait;
 
@@ -37,6 +38,7 @@ pub use proxy::Proxy;
 pub use receiver::{Receiver, Reply, Request, WEBHOOK_SECRET};
 pub use server::{Server, Servers, free_port};
 pub use sql::{Effect, Session, effect, quote};
+pub use tokens::{CLIENT_SECRET, TokenServer};
 pub use wait::{PATIENCE, until, until_eq, within};
 
 /// One install of sendonce. Dropping it deletes everything; a failed test first prints its effects.
