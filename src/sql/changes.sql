@@ -44,9 +44,11 @@ begin
 end $$;
 
 -- The change that last began to write the message that `first` knew, if there has been one.
-create or replace function sendonce.last_change(first bigint) returns bigint language sql stable as $$
-    select id from sendonce.dependencies where awaited = first and began is not null order by began desc limit 1
-$$;
+create or replace function sendonce.last_change(first bigint) returns bigint language plpgsql stable as $$
+begin
+    return (
+        select id from sendonce.dependencies where awaited = first and began is not null order by began desc limit 1);
+end $$;
 
 -- Makes a change depend on the one that must go before it, and gives whether that is news. This is the nearest earlier
 -- one that is on its way, or else the last that began.

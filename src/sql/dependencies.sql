@@ -3,20 +3,26 @@
 -- Such an effect is `blocked`: it stands in the queue with no `txid`, so no relay publishes it. Whoever enqueues, ends
 -- or acts on an effect only asks for a review, and touches no other effect's row. Relays decide, in reviews.sql.
 -- An effect can only name one that was enqueued before it, so dependencies form no circle.
+--
+-- Even short functions here are PL/pgSQL, which keeps its plans. Postgres plans an SQL function anew for each call.
 
-create or replace function sendonce.ask_review(tenant text, id bigint, moved boolean) returns void language sql as $$
-    insert into sendonce.reviews (tenant, id, moved) select $1, $2, $3 where sendonce.wake()
-$$;
+create or replace function sendonce.ask_review(tenant text, id bigint, moved boolean) returns void language plpgsql as $$
+begin
+    insert into sendonce.reviews (tenant, id, moved) select $1, $2, $3 where sendonce.wake();
+end $$;
 
 -- A transaction with one snapshot cannot see a dependency that is newer, so it asks whether or not it sees one.
 create or replace function sendonce.sees_all_commits() returns boolean language sql stable
 return current_setting('transaction_isolation') = 'read committed';
 
 -- Asks for a review of whatever waits for an effect that the caller has just changed.
-create or replace function sendonce.tell_dependents(tenant text, id bigint) returns void language sql as $$
-    select sendonce.ask_review($1, $2, true)
-    where not sendonce.sees_all_commits() or exists (select from sendonce.dependencies where awaited = $2 and not met)
-$$;
+create or replace function sendonce.tell_dependents(tenant text, effect bigint) returns void language plpgsql as $$
+begin
+    if not sendonce.sees_all_commits()
+        or exists (select from sendonce.dependencies where awaited = effect and not met) then
+        perform sendonce.ask_review(tenant, effect, true);
+    end if;
+end $$;
 
 -- The effect that an argument or a field names.
 create or replace function sendonce.named_effect(l sendonce.ledger, role text, reference jsonb) returns sendonce.ledger

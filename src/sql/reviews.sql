@@ -78,10 +78,12 @@ begin
 end $$;
 
 -- Tells the relay that a row which it may never have published has left its place.
-create or replace function sendonce.free_lane(q sendonce.queue) returns void language sql as $$
-    insert into sendonce.endings (key, state, lane) select q.key, 'pending', q.lane
-    where q.lane is not null and q.place is not null
-$$;
+create or replace function sendonce.free_lane(q sendonce.queue) returns void language plpgsql as $$
+begin
+    if q.lane is not null and q.place is not null then
+        insert into sendonce.endings (key, state, lane) values (q.key, 'pending', q.lane);
+    end if;
+end $$;
 
 -- Lets a locked row go. Gives whether it could.
 create or replace function sendonce.unblock(q sendonce.queue) returns boolean language plpgsql as $$
