@@ -27,7 +27,7 @@
 //! |---|---|
 //! | write a message | [`Mail`], [`Chat`], or any JSON for a webhook |
 //! | enqueue it | [`begin`] or [`set_tenant`], then [`enqueue`] or [`enqueue_all`] |
-//! | follow or stop it | [`state`], [`approve`], [`cancel`] |
+//! | follow or stop it | [`state`], [`Waiter`], [`approve`], [`cancel`] |
 //! | survive a crash in mid-turn | [`Turn`], or the bare calls in [`turns`] |
 //! | send from the app's own process | `Engine` |
 //!

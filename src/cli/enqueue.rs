@@ -1,5 +1,6 @@
 //! `enqueue`: one effect from the command line, or many from JSON Lines.
 
+mod check;
 mod lines;
 
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use sqlx::{Connection, PgConnection, PgTransaction};
 
 use crate::client::{self, Effect, Enqueued, Error, Outcome, Priority};
 use crate::{Engine, db};
+use check::Checker;
 use lines::Lines;
 
 #[derive(Args)]
@@ -101,7 +103,7 @@ impl Enqueue {
         let effect = self.complete(Effect::new(turn, slot, destination, message));
         let mut db = connect(engine).await?;
         let mut transaction = db.begin().await?;
-        let enqueued = client::enqueue(&mut *transaction, &effect).await.map_err(explain)?;
+        let enqueued = Checker::new(engine).enqueue(&mut transaction, &[effect]).await.map_err(explain)?[0];
         commit(transaction).await?;
 
         let Enqueued { key, outcome, state } = enqueued;
@@ -123,7 +125,7 @@ impl Enqueue {
         if let Some(tenant) = &self.tenant {
             client::set_tenant(&mut transaction, tenant).await.map_err(explain)?;
         }
-        let counts = self.copy(lines, &mut transaction).await.context("nothing was enqueued")?;
+        let counts = self.copy(lines, Checker::new(engine), &mut transaction).await.context("nothing was enqueued")?;
         commit(transaction).await?;
 
         let Counts { created, replayed, differs } = counts;
@@ -139,12 +141,12 @@ impl Enqueue {
         Ok(())
     }
 
-    async fn copy(&self, mut lines: Lines, db: &mut PgConnection) -> Result<Counts> {
+    async fn copy(&self, mut lines: Lines, mut checker: Checker, db: &mut PgConnection) -> Result<Counts> {
         let mut counts = Counts::default();
         while let Some(batch) = lines.batch()? {
             let (numbers, effects): (Vec<_>, Vec<_>) =
                 batch.into_iter().map(|(number, effect)| (number, self.complete(effect))).unzip();
-            let answers = client::enqueue_all(&mut *db, &effects).await.map_err(|error| match error {
+            let answers = checker.enqueue(db, &effects).await.map_err(|error| match error {
                 Error::Invalid { index: Some(index), .. } => explain(error).context(format!("line {}", numbers[index])),
                 other => explain(other),
             })?;

@@ -8,6 +8,7 @@ mod message;
 mod stream;
 mod turn;
 pub mod turns;
+mod wait;
 
 use sqlx::{Acquire, PgExecutor, PgTransaction, Postgres};
 use uuid::Uuid;
@@ -25,6 +26,7 @@ pub use message::{Attachment, IntoMessage, Mail};
 pub(crate) use stream::stream_with;
 pub use stream::{DraftOutcome, Streamed, stream};
 pub use turn::Turn;
+pub use wait::{Progress, Waiter};
 
 use crate::effect::State;
 
@@ -49,6 +51,11 @@ pub async fn state(db: impl PgExecutor<'_>, key: Uuid) -> Result<Option<State>> 
 /// Cancels an effect unless it is too late, and gives the resulting state. `None` if the tenant has no such key.
 pub async fn cancel(db: impl PgExecutor<'_>, key: Uuid) -> Result<Option<State>> {
     Ok(sqlx::query_scalar("select sendonce.cancel($1)").bind(key).fetch_one(db).await?)
+}
+
+/// Like [`cancel`], and the effect's history says who did it.
+pub async fn cancel_by(db: impl PgExecutor<'_>, key: Uuid, by: &str) -> Result<Option<State>> {
+    Ok(sqlx::query_scalar("select sendonce.cancel($1, $2)").bind(key).bind(by).fetch_one(db).await?)
 }
 
 /// Lets an effect that awaits approval go, and gives the resulting state. `None` if the tenant has no such key.

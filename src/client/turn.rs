@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use uuid::Uuid;
 
-use super::turns::{self, Recovered};
+use super::turns::{self, Limits, Recovered};
 use super::{Effect, Error, IntoMessage, Result, begin};
 
 /// How soon a renewal that failed is tried again, at most.
@@ -67,17 +67,18 @@ pub struct Turn {
 impl Turn {
     /// Begins a turn and commits that. `None` if it is already running, finished or set aside.
     ///
-    /// `input` is whatever another process would need to run it. `lease` is how long a crash goes unnoticed.
+    /// `input` is whatever another process would need to run it. `limits` is a [`Limits`], or just the lease: how long
+    /// a crash goes unnoticed.
     pub async fn begin(
         pool: &PgPool,
         tenant: &str,
         turn: &str,
         input: impl Serialize,
-        lease: Duration,
+        limits: impl Into<Limits>,
     ) -> Result<Option<Self>> {
-        let input = to_raw_value(&input)?;
+        let (input, limits) = (to_raw_value(&input)?, limits.into());
         let mut transaction = begin(pool, tenant).await?;
-        let Some(token) = turns::begin(&mut *transaction, turn, &input, lease).await?.token else {
+        let Some(token) = turns::begin(&mut *transaction, turn, &input, limits).await?.token else {
             // It may just have been set aside.
             transaction.commit().await?;
             return Ok(None);
@@ -86,7 +87,7 @@ impl Turn {
         let attempt = attempt.fetch_one(&mut *transaction).await?;
         transaction.commit().await?;
         let run = Recovered { tenant: tenant.into(), turn: turn.into(), input, token, attempt };
-        Ok(Some(Self::hold(pool, run, lease / 3)))
+        Ok(Some(Self::hold(pool, run, limits.lease / 3)))
     }
 
     /// Takes over up to `max` turns of any tenant whose leases ran out. The role needs `sendonce grant --recover`.

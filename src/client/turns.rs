@@ -55,11 +55,39 @@ pub struct Recovered {
     pub attempt: i32,
 }
 
+/// How long a turn may go unrenewed, and how often it may be run. A `Duration` alone sets just the lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// How long a crash goes unnoticed. A minute by default.
+    pub lease: Duration,
+    /// The turn is set aside when the lease of this many runs has run out. 5 by default.
+    pub max_attempts: i32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { lease: Duration::from_secs(60), max_attempts: 5 }
+    }
+}
+
+impl From<Duration> for Limits {
+    fn from(lease: Duration) -> Self {
+        Self { lease, ..Self::default() }
+    }
+}
+
 /// Records a turn with what is needed to run it again. Commit this before the work starts.
-pub async fn begin(db: impl PgExecutor<'_>, turn: &str, input: impl Serialize, lease: Duration) -> Result<Begun> {
+pub async fn begin(
+    db: impl PgExecutor<'_>,
+    turn: &str,
+    input: impl Serialize,
+    limits: impl Into<Limits>,
+) -> Result<Begun> {
+    let Limits { lease, max_attempts } = limits.into();
     let statement =
-        sqlx::query_as("select status, token from sendonce.begin_turn($1, $2::jsonb, make_interval(secs => $3))");
-    Ok(statement.bind(turn).bind(serde_json::to_string(&input)?).bind(lease.as_secs_f64()).fetch_one(db).await?)
+        sqlx::query_as("select status, token from sendonce.begin_turn($1, $2::jsonb, make_interval(secs => $3), $4)");
+    let statement = statement.bind(turn).bind(serde_json::to_string(&input)?).bind(lease.as_secs_f64());
+    Ok(statement.bind(max_attempts).fetch_one(db).await?)
 }
 
 /// Starts the lease afresh, and gives its end on the database's clock.

@@ -23,6 +23,7 @@ use sqlx::postgres::PgConnectOptions;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
+use crate::client::Waiter;
 use crate::config::Config;
 use crate::db::status::Status;
 use crate::db::{self, DbError};
@@ -39,6 +40,9 @@ pub struct App {
     /// The restricted connection, or the owner's if there is none.
     pub pool: PgPool,
     pub gate: Gate,
+    waiter: Waiter,
+    /// Cancelled when the server begins to stop.
+    stopping: CancellationToken,
     /// The configuration's destinations, for checking messages.
     shared: Vec<Destination>,
     own: Own,
@@ -67,6 +71,8 @@ impl App {
         Self {
             callbacks: callbacks::Callbacks::new(&pool),
             config,
+            waiter: Waiter::new(&pool),
+            stopping: CancellationToken::new(),
             pool,
             gate,
             shared,
@@ -120,7 +126,7 @@ pub async fn listen(address: SocketAddr) -> Result<std::net::TcpListener> {
 /// Serves until `stop`, and then finishes the requests in hand. While the database is down, requests get 503.
 pub async fn serve(app: App, listener: std::net::TcpListener, stop: CancellationToken) -> Result<()> {
     let listener = TcpListener::from_std(listener)?;
-    let app = Arc::new(app);
+    let app = Arc::new(App { stopping: stop.clone(), ..app });
     tokio::select! {
         () = connections::serve(listener, router(app.routes).with_state(app.clone()), &app.config, stop) => Ok(()),
         Err(error) = app.check_database() => Err(error),

@@ -47,12 +47,14 @@ pub struct Kind {
     pub open: fn(&mut Settings, &Net) -> anyhow::Result<Box<dyn Sender>>,
 }
 
-/// Checks all of a message that can be checked without its destination's settings.
-pub(crate) fn check(family: Family, message: &Message) -> Result<(), String> {
-    match family {
-        Family::Mail => mail::Mail::read(&message.json, &mail::Senders::anybody()).map(drop),
-        Family::Chat => chat::check(message),
-        Family::Webhook => Ok(()),
+/// Says why a worker would fail a message. Without the `destination`, it checks all that needs no settings.
+pub(crate) fn check(destination: Option<&Destination>, family: Family, json: &str) -> Result<(), String> {
+    let message = Message { key: Uuid::nil(), created_at: Utc::now(), json: Bytes::copy_from_slice(json.as_bytes()) };
+    match (destination, family) {
+        (Some(destination), _) => destination.sender.render(&message).map(drop),
+        (None, Family::Mail) => mail::Mail::read(&message.json, &mail::Senders::anybody()).map(drop),
+        (None, Family::Chat) => chat::check(&message),
+        (None, Family::Webhook) => Ok(()),
     }
 }
 

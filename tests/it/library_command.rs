@@ -83,3 +83,29 @@ async fn a_bad_line_is_named_and_nothing_is_enqueued() {
     rig.command("enqueue --file -").stdin(long.join("\n")).output().await.ok();
     assert_eq!(rig.sql(COUNT).await, "2499");
 }
+
+#[tokio::test]
+async fn a_message_that_would_fail_is_refused_unless_it_is_a_replay() {
+    let mail = "\ndestinations.mail = { kind = 'smtp', url = 'smtp://127.0.0.1:1', from = 'shop@acme.example' }";
+    let rig = Rig::new(&format!("{UNSENT}{mail}")).await;
+    let one = |message: Value| {
+        rig.command("enqueue --tenant acme --turn t --slot s --destination mail --message").args([message.to_string()])
+    };
+    let mistyped = json!({"to": "ana@example.com", "subjcet": "Hi"});
+    let forged = json!({"to": "ana@example.com", "subject": "Hi", "from": "boss@other.example"});
+    one(mistyped.clone()).output().await.fails_with("subjcet");
+    one(forged.clone()).output().await.fails_with("allow_from");
+
+    let chat =
+        json!({"tenant": "zeta", "turn": "t", "slot": "s", "destination": "bot", "message": {"to": 7, "txet": ""}});
+    let file = rig.command("enqueue --file -").stdin(format!("{}\n{chat}", line(1))).output().await;
+    file.fails_with("nothing was enqueued: line 2: ");
+    file.fails_with("txet");
+    assert_eq!(rig.sql(COUNT).await, "0");
+
+    // As on an app's machine, which has none of the destinations' settings.
+    rig.configure("");
+    one(mistyped.clone()).output().await.fails_with("subjcet");
+    one(forged).output().await.ok();
+    assert!(one(mistyped).output().await.ok().contains("differs"));
+}

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use sendonce::turns::Limits;
 use sendonce::{Error, Turn};
 
 use crate::library::{UNSENT, pool};
@@ -68,4 +69,17 @@ async fn a_superseded_turn_learns_of_it_and_can_commit_nothing() {
     assert!(matches!(old.finish(transaction).await, Err(Error::Stale(_))));
     new.commit(reply(&new).await).await.unwrap();
     assert_eq!(rig.sql("select message from sendonce.all_effects").await, "2");
+}
+
+#[tokio::test]
+async fn max_attempts_reaches_the_database_from_the_library_and_over_http() {
+    let rig = Rig::new(UNSENT).await;
+    let (pool, server) = (pool(&rig).await, Served::start(rig.command("serve")).await);
+    drop(Turn::begin(&pool, "acme", "a", (), Limits { lease: LEASE, max_attempts: 1 }).await.unwrap());
+    let api = server.client(&rig, "--tenant acme").await;
+    api.post("/v1/turns/b/begin", json!({"lease": "300ms", "max_attempts": 0})).await.refused(422, "1 to 1000");
+    api.post("/v1/turns/b/begin", json!({"lease": "300ms", "max_attempts": 1})).await.ok();
+    rig.until_sql("select bool_and(lease_ends_at < now()) from sendonce.all_turns", "t").await;
+    assert!(Turn::recover_tenant(&pool, "acme", 9).await.unwrap().is_empty());
+    assert_eq!(rig.sql("select state from sendonce.all_turns").await, "set_aside\nset_aside");
 }

@@ -1,6 +1,10 @@
 //! `GET /v1/effects`: looking at effects.
 
+use std::time::Duration;
+
 use axum::Json;
+use axum::extract::Query;
+use axum::http::Uri;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -12,6 +16,8 @@ use crate::db::effects::{self, Attempt, Effect, Filter, Row};
 use crate::db::tokens::Permission;
 use crate::effect::State;
 use crate::http::Problem;
+
+const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -36,6 +42,15 @@ struct Search {
     limit: Option<u32>,
     /// The last page's `next`.
     cursor: Option<Uuid>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Patience {
+    /// Answer only when the effect has ended, or after this long: at most `5min`.
+    #[serde(default, deserialize_with = "crate::client::duration")]
+    #[param(value_type = Option<String>, example = "30s")]
+    wait: Option<Duration>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -77,17 +92,32 @@ pub async fn list_effects(call: Unchecked) -> Result<Json<Effects>, Problem> {
     Ok(Json(Effects { next: page.next.and(page.effects.last()).map(|last| last.key), effects: page.effects }))
 }
 
-/// Look at one effect
+/// Look at one effect, or wait for it to end
 ///
 /// Scope `read`.
 #[utoipa::path(
-    get, path = "/v1/effects/{key}", tag = "effects", params(Keyed),
+    get, path = "/v1/effects/{key}", tag = "effects", params(Keyed, Patience),
     responses((status = OK, description = "Its row in `sendonce.effects`", body = Effect))
 )]
 pub async fn get_effect(call: Unchecked) -> Result<Json<Effect>, Problem> {
     let mut call = call.require(Permission::Read)?;
     let Keyed { key } = call.path().await?;
-    effects::get(&mut *call.begin().await?, Tenant, key).await?.map(Json).ok_or_else(|| Problem::missing("effect"))
+    let get = async || {
+        effects::get(&mut *call.begin().await?, Tenant, key).await?.map(Json).ok_or_else(|| Problem::missing("effect"))
+    };
+    let Patience { wait: Some(wait) } = call.query()? else { return get().await };
+    if wait > LONGEST_WAIT {
+        return Err(Problem::invalid("expected at most 5min").at("wait"));
+    }
+    let waiter = &call.app.waiter;
+    // A server that stops answers at once, and the client asks the next.
+    call.app.stopping.run_until_cancelled(waiter.wait(&call.tenant, key, wait)).await.transpose()?;
+    waiter.throttle(get()).await
+}
+
+/// The time that a request asks to wait, which is not counted against it.
+pub fn wait(uri: &Uri) -> Duration {
+    Query::try_from_uri(uri).ok().and_then(|Query(Patience { wait })| wait).unwrap_or_default().min(LONGEST_WAIT)
 }
 
 /// List an effect's tries, and what people did to it

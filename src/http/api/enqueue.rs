@@ -3,8 +3,6 @@
 use std::fmt;
 
 use axum::Json;
-use axum::body::Bytes;
-use chrono::Utc;
 use serde::de::{Error as _, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
@@ -16,7 +14,7 @@ use crate::client::{self, Effect, Enqueued, Outcome};
 use crate::db::request;
 use crate::db::tokens::{Caller, Permission};
 use crate::http::{App, Problem};
-use crate::kinds::{self, Message};
+use crate::kinds;
 
 const MOST_EFFECTS: usize = 1000;
 
@@ -84,16 +82,11 @@ pub async fn enqueue(call: Unchecked) -> Result<Json<Answers>, Problem> {
 
 /// The messages that a worker would fail. An unknown destination is left for `enqueue` to refuse.
 fn faults(app: &App, caller: &Caller, effects: &[Effect]) -> Vec<(usize, String)> {
-    let created_at = Utc::now();
     let fault = |effect: &Effect| {
         let (family, is_own) = caller.destinations.get(&effect.destination)?;
-        let json = Bytes::copy_from_slice(effect.message.get().as_bytes());
-        let message = Message { key: Uuid::nil(), created_at, json };
-        match app.shared.iter().find(|shared| !is_own && shared.name == effect.destination) {
-            Some(shared) => shared.sender.render(&message).err(),
-            // A request cannot read a tenant's settings.
-            None => kinds::check(*family, &message).err(),
-        }
+        // A request cannot read a tenant's settings.
+        let shared = app.shared.iter().find(|shared| !is_own && shared.name == effect.destination);
+        kinds::check(shared, *family, effect.message.get()).err()
     };
     effects.iter().enumerate().filter_map(|(index, effect)| Some((index, fault(effect)?))).collect()
 }

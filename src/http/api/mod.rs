@@ -102,5 +102,5 @@ fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi 
 
 async fn in_time(request: Request, next: Next) -> Result<Response, Problem> {
     let patience = LONGEST_WORK + body::travel_time(request.body().size_hint().upper().unwrap_or(u64::MAX));
-    tokio::time::timeout(patience, next.run(request)).await.map_err(Problem::unavailable)
+    tokio::time::timeout(patience + effects::wait(request.uri()), next.run(request)).await.map_err(Problem::unavailable)
 }

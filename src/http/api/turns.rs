@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::body::SMALL;
 use super::call::Unchecked;
-use crate::client::turns::{self, Begun, Recovered};
+use crate::client::turns::{self, Begun, Limits, Recovered};
 use crate::db::tokens::Permission;
 use crate::db::turn_list::{self, Turn, TurnState};
 use crate::http::Problem;
@@ -47,6 +47,9 @@ struct Begin {
     #[serde(default, deserialize_with = "crate::client::duration")]
     #[schema(value_type = Option<String>, example = "90s")]
     lease: Option<Duration>,
+    /// How often it may be run before it is set aside. 5 unless given.
+    #[schema(minimum = 1, maximum = 1000)]
+    max_attempts: Option<i32>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -108,9 +111,12 @@ pub struct Turns {
 )]
 pub async fn begin_turn(call: Unchecked) -> Result<Json<Begun>, Problem> {
     let mut call = call.require(Permission::Send)?;
-    let (Named { turn }, Begin { input, lease }) = (call.path().await?, call.json(WITH_VALUE).await?);
+    let (Named { turn }, Begin { input, lease, max_attempts }) = (call.path().await?, call.json(WITH_VALUE).await?);
+    let usual = Limits::default();
+    let limits =
+        Limits { lease: lease.unwrap_or(usual.lease), max_attempts: max_attempts.unwrap_or(usual.max_attempts) };
     let mut transaction = call.begin().await?;
-    let begun = turns::begin(&mut *transaction, &turn, input, lease.unwrap_or(Duration::from_secs(60))).await?;
+    let begun = turns::begin(&mut *transaction, &turn, input, limits).await?;
     transaction.commit().await?;
     Ok(Json(begun))
 }
