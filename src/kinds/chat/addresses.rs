@@ -1,4 +1,4 @@
-//! Web addresses: those that stand in a text, and those that a link may lead to.
+//! Addresses: of pages and people that stand in a text, and those that a link may lead to.
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use url::Url;
@@ -7,6 +7,25 @@ use super::{Mark, Span};
 
 /// A link's markup has to fit in the smallest piece, however it is escaped. A longer address is written out.
 const LINK_LIMIT: usize = 750;
+
+/// The web addresses and the mentions in a text, in order.
+pub fn find_all(text: &str, offset: usize, mentions: &[String]) -> Vec<Span> {
+    // Most runs between marks are short, and setting up a search would take longer than this.
+    if !text.bytes().any(|byte| byte == b'/' || byte == b'@') {
+        return Vec::new();
+    }
+    let mentioned = text.match_indices("<@").filter_map(|(start, _)| {
+        let rest = &text[start + 2..];
+        let written = &rest[..rest.find(['<', '>']).filter(|end| rest[*end..].starts_with('>'))?];
+        // A Matrix id has an `@` of its own, which need not be written twice.
+        let id = mentions.iter().find(|id| id.trim_start_matches('@') == written.trim_start_matches('@'))?;
+        let range = offset + start..offset + start + written.len() + "<@>".len();
+        Some(Span { range, mark: Mark::Mention(id.as_str().into()) })
+    });
+    let mut spans: Vec<_> = find(text, offset).chain(mentioned).collect();
+    spans.sort_by_key(|span| span.range.start);
+    spans
+}
 
 /// The web addresses that stand in a text, which itself begins at `offset`.
 pub fn find(text: &str, offset: usize) -> impl Iterator<Item = Span> {

@@ -3,34 +3,34 @@
 use std::mem::discriminant;
 use std::ops::Range;
 
-use pulldown_cmark::{CodeBlockKind, CowStr, Event, LinkType, Options, Parser, Tag, TagEnd};
+use pulldown_cmark::{BrokenLink, CodeBlockKind, CowStr, Event, LinkType, Options, Parser, Tag, TagEnd};
 
+use super::literal::{hide, reveal};
 use super::{Mark, Span, addresses};
 
 /// Lists may nest without end, and their indentation must not.
 const INDENT_LIMIT: usize = 8;
 
 /// Gives what the reader is to see, and the marks on it.
-pub fn parse(source: &str) -> (String, Vec<Span>) {
+pub fn parse(written: &str, mentions: &[String]) -> (String, Vec<Span>) {
     let options = Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TABLES | Options::ENABLE_TASKLISTS;
-    let mut document = Document { source, ..Document::default() };
-    let bare: Vec<_> = addresses::find(source, 0).filter(|span| !source[..span.range.start].ends_with("](")).collect();
-    let is_bare =
-        |at| bare.get(bare.partition_point(|span| span.range.end <= at)).is_some_and(|span| span.range.start < at);
-    for (event, range) in Parser::new_ext(source, options).into_offset_iter() {
-        // CommonMark knows no bare addresses, and would read `https://host/__init__.py` as bold.
-        let in_address = is_bare(range.start) && is_bare(range.end.saturating_sub(1));
-        let event = match event {
-            Event::Start(tag) if in_address => marker(tag.to_end(), source, &range).unwrap_or(Event::Start(tag)),
-            Event::End(tag) if in_address => marker(tag, source, &range).unwrap_or(Event::End(tag)),
-            other => other,
-        };
+    let source = &hide(written);
+    let is_diff = written.starts_with("+ ") || written.contains("\n+ ");
+    let mut document = Document { source, mentions, is_diff, ..Document::default() };
+    // A link's definition is shown as text, so the parser has to be told of it.
+    let with_definitions = Parser::new(if written.contains("]:") { written } else { "" });
+    let define = |link: BrokenLink| {
+        let address = with_definitions.reference_definitions().get(&reveal(&link.reference))?.dest.to_string();
+        let is_definition = reveal(&source[link.span.end..source.ceil_char_boundary(link.span.end + 1)]) == ":";
+        (!is_definition && addresses::link(&address).is_some()).then(|| (address.into(), "".into()))
+    };
+    for (event, range) in Parser::new_with_broken_link_callback(source, options, Some(define)).into_offset_iter() {
         // The parser gives a run of text in several events, and an address may lie across them.
         if !matches!(event, Event::Text(_)) {
             document.find_addresses();
         }
         match event {
-            Event::Start(tag) => document.start(tag),
+            Event::Start(tag) => document.start(tag, range),
             Event::End(tag) => document.end(tag, range),
             Event::InlineHtml(html) if matches!(&*html, "<br>" | "<br/>" | "<br />") => document.write("\n"),
             // HTML is shown, not obeyed: in an agent's prose, `Vec<String>` is likelier than a tag.
@@ -40,7 +40,7 @@ pub fn parse(source: &str) -> (String, Vec<Span>) {
                 document.write(&code);
                 document.close();
             }
-            Event::SoftBreak | Event::HardBreak => document.end_line(1),
+            Event::SoftBreak | Event::HardBreak => document.break_line(range.end),
             Event::Rule => {
                 document.end_block();
                 document.write("———");
@@ -56,30 +56,22 @@ pub fn parse(source: &str) -> (String, Vec<Span>) {
     (document.text, document.spans)
 }
 
-/// The characters that made an emphasis, as text.
-fn marker<'a>(tag: TagEnd, source: &'a str, range: &Range<usize>) -> Option<Event<'a>> {
-    let length = match tag {
-        TagEnd::Emphasis => 1,
-        TagEnd::Strong => 2,
-        TagEnd::Strikethrough => 1 + usize::from(source[range.clone()].starts_with("~~")),
-        _ => return None,
-    };
-    Some(Event::Text(source.get(range.start..range.start + length)?.into()))
-}
-
 #[derive(Default)]
 struct Document<'a> {
     source: &'a str,
+    mentions: &'a [String],
+    /// Whether lines begin with `+`, so that a `-` there may be a sign too.
+    is_diff: bool,
     text: String,
     spans: Vec<Span>,
     /// The spans that have not ended, by their place in `spans`.
     unfinished: Vec<usize>,
     /// For each open tag that may mark text, whether it does.
     marking: Vec<bool>,
-    /// For each open link, where its words begin and the address to write after them.
-    links: Vec<(usize, Option<CowStr<'a>>)>,
-    /// For each open list, its next number.
-    lists: Vec<Option<u64>>,
+    /// For each open link, where its words begin, the address to write after them, and its closing bracket.
+    links: Vec<(usize, Option<CowStr<'a>>, &'static str)>,
+    /// How many lists are open.
+    lists: usize,
     /// A quote begins at the margin, so these lists do not indent it.
     lists_around_quote: usize,
     /// Line ends that are due before any further text.
@@ -95,7 +87,7 @@ struct Document<'a> {
 }
 
 impl<'a> Document<'a> {
-    fn start(&mut self, tag: Tag<'a>) {
+    fn start(&mut self, tag: Tag<'a>, source: Range<usize>) {
         match tag {
             Tag::Paragraph | Tag::HtmlBlock | Tag::Table(_) if !self.after_marker => self.end_block(),
             Tag::Heading { .. } | Tag::TableHead => {
@@ -109,26 +101,36 @@ impl<'a> Document<'a> {
             Tag::Strikethrough => self.open(Some(Mark::Strike)),
             Tag::BlockQuote(_) => {
                 if !self.is_within(&Mark::Quote) {
-                    self.lists_around_quote = self.lists.len();
+                    self.lists_around_quote = self.lists;
                 }
                 self.open_lines(Mark::Quote);
             }
             Tag::CodeBlock(kind) => self.open_lines(Mark::Block(language(&kind).into())),
-            Tag::List(first) => {
-                self.end_block();
-                self.lists.push(first);
+            Tag::List(_) => {
+                // Another sign begins another list, with no blank line that the writer did not make.
+                let before = &self.source[..source.start];
+                if before.ends_with("\n\n") || before.ends_with("\n\r\n") {
+                    self.end_block();
+                }
+                self.lists += 1;
             }
-            Tag::Item => self.start_item(),
+            Tag::Item => self.start_item(&self.source[source]),
             Tag::TableCell if self.cell_end.is_some() => self.write(" | "),
-            Tag::Link { link_type: LinkType::Autolink | LinkType::Email, .. } => {
+            // The brackets of `Vec<std::string>` and `Ana <ana@example.com>` are text.
+            Tag::Link { link_type: LinkType::Autolink | LinkType::Email, dest_url, .. } => {
+                let (open, close) = if dest_url.starts_with("http") { ("", "") } else { ("<", ">") };
                 self.open(None);
-                self.links.push((self.text.len(), None));
+                self.write(open);
+                self.links.push((self.text.len(), None, close));
             }
-            Tag::Link { dest_url, .. } | Tag::Image { dest_url, .. } => {
+            Tag::Link { link_type, dest_url, .. } | Tag::Image { link_type, dest_url, .. } => {
+                // So are those of a citation, such as `[1]`.
+                let (open, close) = if link_type == LinkType::ShortcutUnknown { ("[", "]") } else { ("", "") };
                 self.write("");
-                self.open(addresses::link(&dest_url));
+                self.open(addresses::link(&reveal(&dest_url)));
+                self.write(open);
                 let is_marked = self.marking.last() == Some(&true);
-                self.links.push((self.text.len(), Some(dest_url).filter(|_| !is_marked)));
+                self.links.push((self.text.len(), Some(dest_url).filter(|_| !is_marked), close));
             }
             _ => {}
         }
@@ -143,8 +145,8 @@ impl<'a> Document<'a> {
                 self.end_block();
             }
             TagEnd::List(_) => {
-                self.lists.pop();
-                self.end_block();
+                self.lists -= 1;
+                self.end_line(1);
             }
             TagEnd::TableCell => self.cell_end = Some(source.end),
             TagEnd::TableHead => {
@@ -165,17 +167,36 @@ impl<'a> Document<'a> {
         }
     }
 
-    fn start_item(&mut self) {
+    /// An item keeps the number or the sign that it was written with.
+    fn start_item(&mut self, item: &str) {
         self.end_line(1);
-        let number = self.lists.pop().flatten();
-        self.write(&number.map_or("• ".into(), |number| format!("{number}. ")));
-        self.lists.push(number.map(|number| number + 1));
+        let marker = item.trim_start_matches([' ', '\t', '\n', '\r', '>']).split(char::is_whitespace).next();
+        let marker = match marker.unwrap_or_default() {
+            sign @ ("+" | "-") if self.is_diff => sign,
+            number if number.ends_with(['.', ')']) => number,
+            _ => "•",
+        };
+        self.lists -= 1;
+        self.write(&format!("{marker} "));
+        self.lists += 1;
         self.after_marker = true;
+    }
+
+    /// Outside lists and quotes, the line that begins at `at` keeps its indentation: it may be code without a fence.
+    fn break_line(&mut self, at: usize) {
+        self.end_line(1);
+        if self.lists == 0 && !self.is_within(&Mark::Quote) {
+            let line = &self.source[at..];
+            self.write(&line[..line.len() - line.trim_start_matches([' ', '\t']).len()]);
+        }
     }
 
     /// An address that no mark carries is written out, so that it is not lost.
     fn end_link(&mut self) {
-        let Some((start, unmarked)) = self.links.pop() else { return };
+        let Some((start, unmarked, bracket)) = self.links.pop() else { return };
+        if !bracket.is_empty() {
+            self.write(bracket);
+        }
         let no_words = self.last_ink <= start;
         if let (true, Some(true), Some(&span)) = (no_words, self.marking.last(), self.unfinished.last())
             && let Mark::Link(address) = self.spans[span].mark.clone()
@@ -185,7 +206,7 @@ impl<'a> Document<'a> {
         self.close();
         match unmarked {
             Some(address) if no_words => self.write(&address),
-            Some(address) if !address.is_empty() && self.text[start..] != *address => {
+            Some(address) if !address.is_empty() && self.text[start..] != *reveal(&address) => {
                 self.write(&format!(" ({address})"));
             }
             _ => {}
@@ -196,11 +217,11 @@ impl<'a> Document<'a> {
         if self.owed > 0 && !self.text.is_empty() {
             self.pay_lines();
             if !self.is_within(&Mark::Block("".into())) {
-                let depth = self.lists.len() - if self.is_within(&Mark::Quote) { self.lists_around_quote } else { 0 };
+                let depth = self.lists - if self.is_within(&Mark::Quote) { self.lists_around_quote } else { 0 };
                 self.text.extend(std::iter::repeat_n("   ", depth.min(INDENT_LIMIT)));
             }
         }
-        self.text.push_str(text);
+        self.text.push_str(&reveal(text));
         if !text.trim_start().is_empty() {
             self.last_ink = self.text.len();
         }
@@ -219,7 +240,7 @@ impl<'a> Document<'a> {
     }
 
     fn end_block(&mut self) {
-        self.end_line(if self.lists.is_empty() { 2 } else { 1 });
+        self.end_line(if self.lists == 0 { 2 } else { 1 });
     }
 
     /// Opens a mark that covers whole lines.
@@ -254,8 +275,8 @@ impl<'a> Document<'a> {
 
     fn find_addresses(&mut self) {
         let is_literal = |span: &usize| matches!(self.spans[*span].mark, Mark::Code | Mark::Block(_) | Mark::Link(_));
-        if !self.unfinished.iter().any(is_literal) {
-            self.spans.extend(addresses::find(&self.text[self.searched..], self.searched));
+        if self.searched < self.text.len() && !self.unfinished.iter().any(is_literal) {
+            self.spans.extend(addresses::find_all(&self.text[self.searched..], self.searched, self.mentions));
         }
         self.searched = self.text.len();
     }

@@ -3,13 +3,18 @@
 use std::borrow::Cow;
 
 use serde::Deserialize;
+use serde_json::{Map, Value};
 use uuid::Uuid;
 
 use super::id::{Id, Target};
+use super::{Button, button, file};
+use crate::kinds::mail::Attachment;
 use crate::kinds::{Message, explain};
 
 /// The parser takes some fifty bytes of memory for each mark, and nobody reads this much in a chat.
 pub(super) const TEXT_LIMIT: usize = 4 << 20;
+/// As many as Discord takes.
+const MENTIONS_LIMIT: usize = 100;
 
 /// A chat message. Ids are text here, whether the app wrote them as strings or as numbers.
 pub struct Chat<'a> {
@@ -20,8 +25,14 @@ pub struct Chat<'a> {
     thread_is_message: bool,
     pub(super) text: Cow<'a, str>,
     pub(super) format: Format,
+    pub(super) attachments: Vec<Attachment<'a>>,
+    pub(in crate::kinds) buttons: Vec<Button>,
+    pub(in crate::kinds) mentions: Vec<String>,
     pub(super) key: Uuid,
 }
+
+/// One of WhatsApp's approved templates, in the Cloud API's own form.
+type Template = Map<String, Value>;
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -43,6 +54,11 @@ struct Fields<'a> {
     reply_to: Option<Target>,
     edit: Option<Target>,
     delete: Option<Target>,
+    #[serde(borrow)]
+    attachments: Option<Vec<Attachment<'a>>>,
+    buttons: Option<Vec<Button>>,
+    mentions: Option<Vec<Id>>,
+    template: Option<Template>,
 }
 
 /// Checks a message whose references have yet to be resolved.
@@ -58,6 +74,13 @@ pub(in crate::kinds) fn bad(why: impl std::fmt::Display) -> String {
 impl<'a> Chat<'a> {
     /// Reads a message, or says which field is wrong.
     pub fn read(message: &'a Message) -> Result<Self, String> {
+        match Self::read_with_template(message)? {
+            (chat, None) => Ok(chat),
+            (_, Some(_)) => Err(bad("`template`: only a `whatsapp` destination has templates")),
+        }
+    }
+
+    pub(in crate::kinds) fn read_with_template(message: &'a Message) -> Result<(Self, Option<Template>), String> {
         let fields = Fields::read(message)?;
         // The worker takes these two out for a kind that edits.
         for (name, target) in [("edit", &fields.edit), ("delete", &fields.delete)] {
@@ -78,15 +101,19 @@ impl<'a> Chat<'a> {
             Some(Target::Receipt { id, .. }) => (id, true),
             Some(Target::Slot) => return Err(unresolved("thread")),
         };
-        Ok(Self {
+        let chat = Self {
             to: fields.to.map(|id| id.0).unwrap_or_default(),
             thread,
             reply_to,
             thread_is_message,
             text: fields.text.unwrap_or_default(),
             format: fields.format.unwrap_or_default(),
+            attachments: fields.attachments.unwrap_or_default(),
+            buttons: fields.buttons.unwrap_or_default(),
+            mentions: fields.mentions.into_iter().flatten().map(|id| id.0).collect(),
             key: message.key,
-        })
+        };
+        Ok((chat, fields.template))
     }
 
     /// For a provider whose threads are places of their own: to post under a message there is to reply to it.
@@ -104,24 +131,35 @@ impl<'a> Fields<'a> {
         if !message.json.trim_ascii_start().starts_with(b"{") {
             return Err(bad("expected an object with `to` and `text`"));
         }
-        let fields: Self = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&message.json))
-            .map_err(|error| bad(explain(error)))?;
+        let mut fields: Self =
+            serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&message.json))
+                .map_err(|error| bad(explain(error)))?;
         fields.check().map_err(bad)?;
+        button::check(fields.buttons.as_deref().unwrap_or_default())?;
+        fields.attachments = fields.attachments.map(file::check).transpose()?;
         Ok(fields)
     }
 
     fn check(&self) -> Result<(), &'static str> {
         let changes_a_slot = [&self.edit, &self.delete].iter().any(|target| matches!(target, Some(Target::Slot)));
-        if self.to.is_none() && !changes_a_slot {
-            return Err("missing field `to`");
-        }
-        match (&self.text, &self.delete) {
-            (None, Some(_)) if self.edit.is_none() => Ok(()),
-            (_, Some(_)) => Err("`delete` goes without `text` and `edit`"),
-            (None, _) => Err("missing field `text`"),
-            (Some(text), _) if text.trim_start().is_empty() => Err("`text` is empty"),
-            (Some(text), _) if text.len() > TEXT_LIMIT => Err("`text` is longer than 4 MiB"),
-            _ => Ok(()),
-        }
+        let has_text = self.text.as_ref().is_some_and(|text| !text.trim_start().is_empty());
+        let has_files = self.attachments.as_ref().is_some_and(|files| !files.is_empty());
+        let has_buttons = self.buttons.as_ref().is_some_and(|buttons| !buttons.is_empty());
+        let (deletes, has_template) = (self.delete.is_some(), self.template.is_some());
+        let has_content = has_text || has_files || has_template;
+        let mentions = self.mentions.as_deref().unwrap_or_default();
+        let is_markup = |c: char| c.is_whitespace() || c.is_control() || "<>|&\"/\\".contains(c);
+        let faults = [
+            (self.to.is_none() && !changes_a_slot, "missing field `to`"),
+            (deletes && (has_content || self.edit.is_some()), "`delete` goes without content and without `edit`"),
+            (has_template && (has_text || has_files || has_buttons), "`template` goes without other content"),
+            (!deletes && !has_content && self.text.is_none(), "missing field `text`"),
+            (!deletes && !has_content, "`text` is empty"),
+            (has_buttons && !has_text, "`buttons` need a `text` to stand under"),
+            (self.text.as_ref().is_some_and(|text| text.len() > TEXT_LIMIT), "`text` is longer than 4 MiB"),
+            (mentions.len() > MENTIONS_LIMIT, "more than 100 `mentions`"),
+            (mentions.iter().any(|id| id.0.contains(is_markup)), "`mentions` takes bare ids, without `<@` and `>`"),
+        ];
+        faults.into_iter().find(|(is_so, _)| *is_so).map_or(Ok(()), |(_, fault)| Err(fault))
     }
 }

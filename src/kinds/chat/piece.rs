@@ -1,5 +1,6 @@
 //! Text with marks on it, in no provider's markup yet.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -14,6 +15,8 @@ pub enum Mark {
     Link(Rc<str>),
     /// A web address that stands in the text itself.
     Address,
+    /// A person to notify, by the id in `mentions`. It covers the `<@ID>` in the text.
+    Mention(Rc<str>),
     /// Whole lines.
     Quote,
     /// Whole lines of code, with the name of their language or nothing.
@@ -50,12 +53,22 @@ impl<'a> Piece<'a> {
     /// For readers who see no marks: the text, with each link's address after its words.
     pub fn plain(&self) -> String {
         let mut out = String::new();
-        self.walk(|step, _| match step {
+        self.walk(|step, around| match step {
+            Step::Text(_) if matches!(around.last(), Some(Mark::Mention(_))) => {}
+            Step::Open(Mark::Mention(id), _) => out.extend(["@", id.trim_start_matches('@')]),
             Step::Text(text) => out.push_str(text),
             Step::Close(Mark::Link(address), words) if **address != *words => out.extend([" (", address, ")"]),
             _ => {}
         });
         out
+    }
+
+    /// The ids of the people whom it mentions, each once.
+    pub fn mentions(&self) -> BTreeSet<&str> {
+        self.spans
+            .iter()
+            .filter_map(|span| if let Mark::Mention(id) = &span.mark { Some(&**id) } else { None })
+            .collect()
     }
 
     /// A range of a marked text. A span that crosses an edge ends there, so each piece's markup is whole.
@@ -71,7 +84,7 @@ impl<'a> Piece<'a> {
             let range = span.range.start.clamp(start, end)..span.range.end.clamp(start, end);
             let range = match span.mark {
                 // Half an address leads somewhere else.
-                Mark::Address if range != span.range => return None,
+                Mark::Address | Mark::Mention(_) if range != span.range => return None,
                 Mark::Quote | Mark::Block(_) => trim(text, range, is_newline, is_newline),
                 // Markdown dialects do not see a mark that has a space on its inner side.
                 _ => trim(text, range, char::is_whitespace, char::is_whitespace),

@@ -5,8 +5,10 @@ use unicode_segmentation::UnicodeSegmentation;
 use super::{Mark, Piece, Span};
 
 const PIECES_LIMIT: usize = 1000;
-/// Most messages are shorter, and so are written only once.
+/// Most messages are shorter, and so are tried only once. Later pieces begin with the length of the one before.
 const FIRST_TRY: usize = 2048;
+/// A piece may leave one part in so many of its room untried.
+const SLACK: usize = 32;
 
 /// What ends just before a place in the text, from the worst place for a cut to the best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,63 +20,101 @@ enum Gap {
     Paragraph,
 }
 
-/// Gives each piece's payload. Unless `marked`, the spans only say where not to cut.
+/// Unless `marked`, the spans only say where not to cut.
 ///
-/// Nothing is left out but a piece of white space alone, which no provider takes.
-pub fn split(
-    text: &str,
+/// Nothing is left out but a piece of white space alone, which no provider takes. A cut depends only on the text
+/// up to a little past it, so the earlier pieces of a draft stay as they are while it grows.
+pub fn split<'a>(
+    text: &'a str,
     spans: &[Span],
     marked: bool,
-    write: impl Fn(&Piece) -> Option<String>,
-) -> Result<Vec<String>, String> {
-    let mut payloads = Vec::new();
+    fits: impl Fn(&Piece) -> bool,
+) -> Result<Vec<Piece<'a>>, String> {
+    let (mut pieces, mut guess) = (Vec::new(), FIRST_TRY);
     // The spans that the last cut went through, and those that begin after it.
     let (mut start, mut cut_through, mut ahead) = (0, Vec::new(), spans);
     while start < text.len() {
-        let number = payloads.len();
+        let number = pieces.len();
         let before = |end| cut_through.iter().copied().chain(ahead.iter().take_while(move |s| s.range.start < end));
-        let write_up_to = |end| match &text[start..end] {
-            blank if blank.trim_start().is_empty() => Some(String::new()),
-            _ if marked => write(&Piece::clip(number, text, start..end, before(end))),
-            text => write(&Piece { number, text, spans: Vec::new() }),
+        let piece_up_to = |end| match &text[start..end] {
+            blank if blank.trim_start().is_empty() => None,
+            _ if marked => Some(Piece::clip(number, text, start..end, before(end))),
+            text => Some(Piece { number, text, spans: Vec::new() }),
         };
-        let (mut end, mut payload) = reach(text, start, write_up_to).ok_or("not one character fits in a message")?;
+        let fits_up_to = |end| piece_up_to(end).is_none_or(|piece| fits(&piece));
+        let mut reach = Reach::around(&text[start..], guess, |length| fits_up_to(start + length));
+        let mut end = start + reach.narrow(SLACK);
         if end < text.len() {
-            let cut = best_cut(text, start, end, before(end));
-            (end, payload) = write_up_to(cut).map_or((end, payload), |shorter| (cut, shorter));
+            // The last few bytes may save code or a link from being cut, or a word. Among marks, tries are too dear for a word.
+            let mut cut = best_cut(text, start, end, before(end));
+            if cut.is_in_unit || cut.is_in_word && before(end).next().is_none() {
+                end = start + reach.narrow(usize::MAX);
+                cut = best_cut(text, start, end, before(end));
+            }
+            guess = end - start;
+            // Fewer characters can take more room, as when half an address has to be escaped.
+            end = if cut.at == end || fits_up_to(cut.at) { cut.at } else { end };
         }
-        payloads.extend(Some(payload).filter(|payload| !payload.is_empty()));
-        if payloads.len() > PIECES_LIMIT {
+        if end == start {
+            return Err("not one character fits in a message".into());
+        }
+        pieces.extend(piece_up_to(end));
+        if pieces.len() > PIECES_LIMIT {
             return Err(format!("`text` would take more than {PIECES_LIMIT} messages"));
         }
         cut_through = before(end).filter(|span| span.range.end > end).collect();
         ahead = &ahead[ahead.partition_point(|span| span.range.start < end)..];
         start = end;
     }
-    Ok(payloads)
+    Ok(pieces)
 }
 
-/// The furthest end that fits, and its payload. It doubles, then halves, so the work depends on the piece alone.
-fn reach(text: &str, start: usize, write_up_to: impl Fn(usize) -> Option<String>) -> Option<(usize, String)> {
-    let (mut fits, mut payload, mut too_far) = (start, None, None);
-    loop {
-        let end = text.ceil_char_boundary(match too_far {
-            None => fits + FIRST_TRY.max(fits - start),
-            Some(too_far) => text.floor_char_boundary(fits.midpoint(too_far)).max(fits + 1),
-        });
-        if end == fits || Some(end) == too_far {
-            return payload.map(|payload| (fits, payload));
+/// A search for how much of a text fits. Each try costs as much as writing a piece, so it makes few.
+struct Reach<'a, F> {
+    text: &'a str,
+    fits: F,
+    /// A length that fits, and one that does not. Either may lie past the text's end or within a character.
+    short: usize,
+    long: usize,
+}
+
+impl<'a, F: Fn(usize) -> bool> Reach<'a, F> {
+    /// Steps away from a guess, further each time, until the limit lies between two tries.
+    fn around(text: &'a str, guess: usize, fits: F) -> Self {
+        let mut reach = Self { text, fits, short: 0, long: usize::MAX };
+        let (mut length, mut step) = (guess, guess / SLACK + 1);
+        while reach.short < length && length < reach.long && reach.short < text.len() {
+            length = if reach.try_length(length) { length + step } else { length.saturating_sub(step) };
+            step *= 4;
         }
-        match write_up_to(end) {
-            Some(written) => (fits, payload) = (end, Some(written)),
-            None => too_far = Some(end),
+        reach
+    }
+
+    /// A length that fits, and falls short of the longest by at most one part in `parts`.
+    fn narrow(&mut self, parts: usize) -> usize {
+        while self.short < self.text.len() && self.long - self.short > self.long / parts + 1 {
+            self.try_length(self.short.midpoint(self.long));
         }
+        self.text.floor_char_boundary(self.short)
+    }
+
+    fn try_length(&mut self, length: usize) -> bool {
+        let fits = (self.fits)(self.text.floor_char_boundary(length));
+        *(if fits { &mut self.short } else { &mut self.long }) = length;
+        fits
     }
 }
 
+struct Cut {
+    at: usize,
+    /// Whether it goes through code, a link, an address or a mention.
+    is_in_unit: bool,
+    is_in_word: bool,
+}
+
 /// The best place up to `reach`. Code, a link, a word or a grapheme is cut only if it fills a piece on its own.
-fn best_cut<'s>(text: &str, start: usize, reach: usize, spans: impl Iterator<Item = &'s Span>) -> usize {
-    let is_unit = |span: &&Span| matches!(span.mark, Mark::Code | Mark::Block(_) | Mark::Link(_) | Mark::Address);
+fn best_cut<'s>(text: &str, start: usize, reach: usize, spans: impl Iterator<Item = &'s Span>) -> Cut {
+    let is_unit = |span: &&Span| !matches!(span.mark, Mark::Bold | Mark::Italic | Mark::Strike | Mark::Quote);
     let mut units = spans.filter(is_unit).peekable();
     // Whether a grapheme ends at `reach` depends on the character after it.
     let graphemes = text[start..text.ceil_char_boundary(reach + 1)].grapheme_indices(true).skip(1);
@@ -86,7 +126,8 @@ fn best_cut<'s>(text: &str, start: usize, reach: usize, spans: impl Iterator<Ite
         let worth = if outside { Some(gap).filter(|_| at >= start.midpoint(reach)) } else { Some(gap.min(Gap::Line)) };
         (outside, gap > Gap::Grapheme, worth, at)
     });
-    ranked.max().map_or(reach, |(.., at)| at)
+    let (is_outside, is_between_words, _, at) = ranked.max().unwrap_or((false, false, None, reach));
+    Cut { at, is_in_unit: !is_outside, is_in_word: !is_between_words }
 }
 
 fn gap(before: &str) -> Gap {

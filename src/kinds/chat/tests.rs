@@ -47,6 +47,14 @@ fn a_bad_message_is_refused_by_the_name_of_its_field() {
         (r#"{"to": 1, "text": " \n"}"#, "`text` is empty"),
         (r#"{"to": 1, "text": "hi", "format": "html"}"#, "format: unknown variant `html`"),
         (r#"{"to": 1, "text": "hi", "thread": true}"#, "thread: expected an id"),
+        (r#"{"to": 1, "delete": 7, "text": "hi"}"#, "`delete` goes without content"),
+        (r#"{"to": 1, "text": "hi", "reply_to": {"slto": "a"}}"#, "reply_to: expected an id, or a reference"),
+        (r#"{"to": 1, "text": "hi", "mentions": ["<@1>"]}"#, "`mentions` takes bare ids"),
+        (r#"{"to": 1, "text": "hi", "buttons": [{"text": "a"}]}"#, "buttons[0]: a button has either"),
+        (r#"{"to": 1, "text": "hi", "buttons": [{"text": "a", "url": "tg://user?id=1"}]}"#, "`url` must be"),
+        (r#"{"to": 1, "text": "hi", "buttons": [{"text": " ", "data": "1"}]}"#, "`text` takes 1 to"),
+        (r#"{"to": 1, "attachments": [{"filename": "a", "content": "!"}]}"#, "file 1: `content` is not padded"),
+        (r#"{"to": 1, "attachments": [{"filename": "a", "content": ""}]}"#, "file 1: needs"),
         (r#"[1, "hi", "plain"]"#, "expected an object"),
     ] {
         let error = Chat::read(&message(json)).err().unwrap();
@@ -102,6 +110,106 @@ fn commonmark_becomes_text_and_marks() {
 }
 
 #[test]
+fn punctuation_that_is_no_markup_stays_as_it_was_written() {
+    for text in [
+        "2. yes\n5. no",
+        "1) a\n1) b",
+        "+ added\n- removed",
+        "Sources:\n\n[1]: example.com/a \"Title\"\n[^2]: Ibid",
+        "about ~$30 (~$12 each), 3~5 or 7~9, ~/a and ~/b",
+        "edit __init__.py, then 2*3*4",
+        "if __name__ == \"__main__\": see __FILE__, _config_.yml, a.__b__ and f(*args, **kwargs)",
+        "x**2 + y**2, (a+b)*(c+d)*e, π*r*r, a * b * c",
+        "rm *.o src/*.rs lib/**/*.rs test_*.py */5 /* note */ COUNT(*) or '*' and '*'",
+        "4111-****-****-1234, ***-**-6789, p***@a.io or j***@b.io, ____ and ____.",
+        r"C:\Users\_me\.config\*.txt, D:\Program Files\_old\ and \\server\share\$c",
+        r"..\_build and \\host",
+        r"^\d+\.\d*$ or example\.com \{a\} ¯\_(ツ)_/¯",
+        "\\( a_{1} * b_{2} *c \\) and $x_{i}*y_{j}$\n\\[\n- a \\\\ b\n=\n\\]\n$$\n+ \\{c\\}\n$$",
+        "handlers[name](event), m[i][j](x), [&](y), Vec<std::string>, Ana <ana@e.example>",
+        ">50% agree\n>>> import os",
+        "def f():\n  return 1",
+        "curl \\\n-v",
+    ] {
+        assert_eq!(cut(text, "markdown", 1000).unwrap(), [text]);
+    }
+}
+
+#[test]
+fn markup_is_read_as_the_writer_meant_it() {
+    for (source, expected) in [
+        (
+            "これは**「重要」**です。**注意：**次、*「a」*と~~「旧」~~の",
+            "これは<Bold>「重要」</>です。<Bold>注意：</>次、<Italic>「a」</>と<Strike>「旧」</>の",
+        ),
+        ("这是**重点**内容，**\"안녕\"**은 **ก่อน:**ไป", "这是<Bold>重点</>内容，<Bold>\"안녕\"</>은 <Bold>ก่อน:</>ไป"),
+        ("**Note:**this, un**believ**able, **5**km", "<Bold>Note:</>this, un<Bold>believ</>able, <Bold>5</>km"),
+        ("**2*3 = 6**, *a*b*, **~$5**, **.env**", "<Bold>2*3 = 6</>, <Italic>a*b</>, <Bold>~$5</>, <Bold>.env</>"),
+        (r"**C:\dir\** and **/etc/**", r"<Bold>C:\dir\</> and <Bold>/etc/</>"),
+        (
+            "***a** b* __Two words__ _c_ **a**/**b**",
+            "<Italic><Bold>a</> b</> <Bold>Two words</> <Italic>c</> <Bold>a</>/<Bold>b</>",
+        ),
+        ("**$5** and **$6**, snake\\_case \\[1\\] 1\\. a\\\nb", "<Bold>$5</> and <Bold>$6</>, snake_case [1] 1. a\nb"),
+        ("* a\n\n> * b\n\n***\n\n~~~\n*c*\n~~~", "• a\n\n<Quote>• b</>\n\n———\n\n<Block >*c*</>"),
+        ("|a|b|\n|-|-|\n|`x|y`|`p\\|q`|", "<Bold>a | b</>\n<Code>x|y</> | <Code>p|q</>"),
+        (
+            "See [1] and [it][1].\n\n[1]: https://e.io/a",
+            "See <Link https://e.io/a>[1]</> and <Link https://e.io/a>it</>.\n\n[1]: <Address>https://e.io/a</>",
+        ),
+        ("Done![Here](https://e.io/_a_)", "Done!<Link https://e.io/_a_>Here</>"),
+    ] {
+        assert_eq!(cut(source, "markdown", 1000).unwrap(), [expected], "{source}");
+    }
+}
+
+#[test]
+fn a_draft_shows_no_half_written_markup() {
+    for (written, shown) in [
+        ("a **b", "a <Bold>b</>"),
+        ("a **b *c ", "a <Bold>b <Italic>c</></>"),
+        ("a **b*", "a <Bold>b</>"),
+        ("a **", "a"),
+        ("a **`b*", "a <Bold><Code>b*</></>"),
+        ("a `", "a"),
+        ("2*3 and __init__.py", "2*3 and __init__.py"),
+        ("see [it](https://e.exa", "see it"),
+        ("hi <@U12", "hi"),
+        ("a\n-", "a"),
+        ("a\n\n##", "a"),
+        ("- ```sh\n  ls **a\n  ``", "• \n<Block sh>ls **a</>"),
+        ("```\na\n```", "<Block >a</>"),
+        ("**", "**"),
+    ] {
+        assert_eq!(cut(&draft::close(written), "markdown", 1000).unwrap(), [shown], "{written}");
+    }
+}
+
+#[test]
+fn the_earlier_pieces_of_a_draft_stay_as_it_grows() {
+    let text: String = (0..400).map(|word| format!("w{word}{} ", if word % 23 == 0 { "." } else { "" })).collect();
+    let whole = cut(&text, "plain", 300).unwrap();
+    for end in 1..text.len() {
+        let pieces = cut(&text[..end], "plain", 300).unwrap();
+        let settled = pieces.len().saturating_sub(2);
+        assert_eq!(pieces[..settled], whole[..settled]);
+    }
+}
+
+/// Each try costs as much as writing the piece.
+#[test]
+fn a_piece_of_a_long_text_takes_few_tries() {
+    for unit in ["**a** ", "`a`b ", "Your order is on its way. "] {
+        let tries = Cell::new(0);
+        let pieces = cut_with(&unit.repeat(60_000 / unit.len()), "markdown", |piece| {
+            tries.set(tries.get() + 1);
+            (piece.text.len() <= 1000 && piece.spans.len() <= 100).then(|| piece.text.into())
+        });
+        assert!(tries.get() <= 6 * pieces.unwrap().len(), "{unit:?}: {}", tries.get());
+    }
+}
+
+#[test]
 fn cuts_fall_where_a_reader_would_put_them() {
     for (source, format, expected) in [
         ("one two three\n\nfour\nfive six", "plain", &["one two three\n\n", "four\nfive six"][..]),
@@ -143,7 +251,7 @@ fn awkward_texts_take_work_in_proportion_to_their_length() {
 #[test]
 fn long_runs_of_white_space_are_read_once() {
     assert_eq!(cut(&format!("{}{}", "\r".repeat(300_000), "a".repeat(30)), "plain", 300_010).unwrap().len(), 2);
-    let images = format!("a{}{}{}", "![".repeat(30_000), " ".repeat(1_000_000), "]()".repeat(30_000));
+    let images = format!("a {}{}{}", "![".repeat(30_000), " ".repeat(1_000_000), "]()".repeat(30_000));
     assert_eq!(cut(&images, "markdown", 10).unwrap(), ["a"]);
 }
 
@@ -214,14 +322,15 @@ proptest! {
 
     #[test]
     fn the_parser_keeps_every_word_in_order(source in soup()) {
-        let mut shown = ink(&markdown::parse(&source).0);
-        let options = pulldown_cmark::Options::ENABLE_STRIKETHROUGH | pulldown_cmark::Options::ENABLE_TABLES | pulldown_cmark::Options::ENABLE_TASKLISTS;
-        for event in pulldown_cmark::Parser::new_ext(&source, options) {
-            use pulldown_cmark::Event::{Code, Html, InlineHtml, Text};
-            if let Text(text) | Code(text) | Html(text) | InlineHtml(text) = event {
-                shown = shown.split_once(&ink(&text)).expect("a word is missing").1.into();
-            }
+        let shown = markdown::parse(&source, &[]).0;
+        let mut letters = shown.chars().filter(|character| character.is_alphabetic());
+        // An entity's name and a code block's language are markup.
+        let written = source.replace("&lt;", "").replace("```rs", "");
+        let is_kept = |word: &&str| ["word", "日本語", "end"].contains(word);
+        for word in written.split(|c: char| !c.is_alphabetic()).filter(is_kept) {
+            prop_assert!(word.chars().all(|letter| letters.any(|next| next == letter)), "{word} is missing from {shown}");
         }
+        prop_assert!(!shown.contains(|c| matches!(c, '\u{fdd0}'..='\u{fdef}' | '\u{fffe}')), "a hidden character shows");
     }
 
     #[test]

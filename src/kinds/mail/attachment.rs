@@ -27,7 +27,7 @@ pub struct Attachment<'a> {
     pub content_id: Option<String>,
 }
 
-pub(super) fn check(mut attachments: Vec<Attachment>) -> Result<Vec<Attachment>, String> {
+pub fn check(mut attachments: Vec<Attachment>) -> Result<Vec<Attachment>, String> {
     if attachments.len() > ATTACHMENTS_MAX {
         return Err(format!("more than {ATTACHMENTS_MAX} files"));
     }

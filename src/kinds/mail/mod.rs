@@ -17,7 +17,7 @@ use serde_json::value::RawValue;
 use super::explain;
 use address::Addresses;
 pub use address::Senders;
-pub use attachment::Attachment;
+pub use attachment::{Attachment, check as check_attachments};
 
 /// For any field that ends up in a header.
 const FIELD_BYTES_MAX: usize = 64 << 10;

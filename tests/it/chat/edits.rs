@@ -53,7 +53,7 @@ async fn an_edit_and_a_deletion_can_be_repeated_by_receipt_or_id() {
             assert_eq!(send(&*sender, &deletion::<A>(receipt)).await, Outcome::Sent(receipt.clone()));
         }
         assert_eq!(mock.delivered(), ["untouched"]);
-        assert!(matches!(send(&*sender, &deletion::<A>(&json!({"id": null}))).await, Outcome::Refused(_)));
+        assert!(matches!(send(&*sender, &deletion::<A>(&json!({"id": null}))).await, Outcome::Undeliverable(_)));
     }
     tokio::join!(test::<Telegram>("7"), test::<Slack>("1.7"), test::<Discord>("7"), test::<Matrix>("$7"));
 }
@@ -82,7 +82,7 @@ async fn an_edit_of_a_deleted_message_is_refused() {
         let receipt = post(&*sender, &A::message("Hi")).await;
         send(&*sender, &deletion::<A>(&receipt)).await;
         let edit = Parcel { action: Action::Edit(receipt), is_repeat: true, ..parcel(&*sender, &A::message("new")) };
-        assert!(matches!(send(&*sender, &edit).await, Outcome::Refused(_)));
+        assert!(matches!(send(&*sender, &edit).await, Outcome::Undeliverable(_)));
     }
     tokio::join!(test::<Telegram>(), test::<Slack>(), test::<Discord>());
 }
@@ -92,7 +92,7 @@ async fn discords_unknown_message_refuses_a_first_attempt() {
     let mock = Mock::<Discord>::start().await;
     mock.script(vec![Fault::Answer(discord::error(404, 10008, "Unknown Message"))]);
     let sender = open(&mock.destination("out")).unwrap();
-    assert!(matches!(send(&*sender, &parcel(&*sender, &Discord::message("Hi"))).await, Outcome::Refused(_)));
+    assert!(matches!(send(&*sender, &parcel(&*sender, &Discord::message("Hi"))).await, Outcome::Undeliverable(_)));
 }
 
 #[tokio::test]

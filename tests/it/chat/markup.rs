@@ -20,7 +20,7 @@ fn payloads(rendered: Rendered) -> Vec<String> {
 }
 
 /// The request bodies for the provider's usual message with these fields on top. Nothing is sent.
-fn render<A: Api>(fields: Value) -> Result<Vec<Value>, String> {
+pub fn render<A: Api>(fields: Value) -> Result<Vec<Value>, String> {
     let sender = open(&format!("[destinations.out]\nurl = 'http://127.0.0.1:1'\n{}", A::settings())).unwrap();
     let mut json = A::message("Hi");
     json.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());

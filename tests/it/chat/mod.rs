@@ -1,6 +1,7 @@
 //! What chat kinds do beyond the conformance suite.
 
 mod edits;
+mod extras;
 mod markup;
 mod own_kind;
 mod pieces;

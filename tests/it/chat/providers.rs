@@ -61,10 +61,7 @@ async fn telegram_follows_a_group_to_its_new_id() {
 #[tokio::test]
 async fn a_wait_holds_only_those_whom_it_concerns() {
     async fn scope<A: Api>(reply: Reply) -> Scope {
-        let mock = Mock::<A>::start().await;
-        mock.script(vec![Fault::Answer(reply)]);
-        let sender = open(&mock.destination("out")).unwrap();
-        let Outcome::Wait { scope, .. } = send(&*sender, &parcel(&*sender, &A::message("Hi"))).await else { panic!() };
+        let Outcome::Wait { scope, .. } = outcome::<A>(reply).await else { panic!() };
         scope
     }
     assert_eq!(scope::<Telegram>(telegram::error(429, "wait", json!({"retry_after": 8}))).await, Scope::Effect);
@@ -115,6 +112,91 @@ async fn slack_finds_its_own_message_on_any_page_and_in_a_thread() {
         assert_eq!(sender.look_up(&parcel, Utc::now()).await, Ok(None));
         assert_eq!(sender.look_up(&parcel, Utc::now()).await, Ok(Some(receipt)));
     }
+}
+
+#[tokio::test]
+async fn slacks_lookup_goes_on_from_its_page_after_a_429_and_does_not_go_on_for_ever() {
+    let mock = Mock::<Slack>::start().await;
+    let sender = open(&mock.destination("out")).unwrap();
+    let (parcel, since) = (parcel(&*sender, &Slack::message("Hi")), Utc::now());
+    let Outcome::Sent(receipt) = send(&*sender, &parcel).await else { panic!() };
+    for _ in 0..14 {
+        mock.state().api.post("B-other", json!({"channel": "C0123"}));
+    }
+    // As for an app that may read one page a minute.
+    for _ in 0..7 {
+        mock.state().api.pages_left = Some(1);
+        assert!(matches!(sender.look_up(&parcel, since).await, Err(Outcome::Wait { .. })));
+    }
+    mock.state().api.pages_left = Some(1);
+    assert_eq!(sender.look_up(&parcel, since).await, Ok(Some(receipt)));
+
+    for _ in 0..5 {
+        assert!(matches!(sender.look_up(&parcel, since).await, Err(Outcome::Wait { .. })));
+    }
+    assert_eq!(sender.look_up(&parcel, since).await, Ok(None), "five failures in a row");
+    assert_eq!(sender.look_up(&parcel, since - Duration::from_secs(1800)).await, Ok(None), "half an hour");
+}
+
+#[tokio::test]
+async fn a_refusal_says_whether_it_blames_the_recipient() {
+    async fn blames_recipient<A: Api>(reply: Reply) -> bool {
+        match outcome::<A>(reply).await {
+            Outcome::Undeliverable(_) => true,
+            Outcome::Refused(_) => false,
+            other => panic!("{other:?}"),
+        }
+    }
+    for (code, words, expected) in [
+        (400, "Bad Request: chat not found", true),
+        (403, "Forbidden: bot was blocked by the user", true),
+        (400, "Bad Request: inline keyboard button URL 'Logged out' is invalid", true),
+        (400, "Bad Request: FROZEN_METHOD_INVALID", false),
+        (403, "Forbidden: FROZEN_METHOD_INVALID", false),
+    ] {
+        assert_eq!(blames_recipient::<Telegram>(telegram::error(code, words, json!({}))).await, expected, "{words}");
+    }
+    assert!(blames_recipient::<Slack>(slack::error("channel_not_found")).await);
+    assert!(!blames_recipient::<Slack>(slack::error("ekm_access_denied")).await);
+    assert!(blames_recipient::<Discord>(discord::error(403, 50007, "Cannot send messages to this user")).await);
+    assert!(!blames_recipient::<Discord>(discord::error(403, 20026, "Your bot has been flagged")).await);
+    assert!(blames_recipient::<Matrix>(answer(403, json!({"errcode": "M_FORBIDDEN"}))).await);
+    assert!(!blames_recipient::<Matrix>(answer(400, json!({"errcode": "M_UNKNOWN"}))).await);
+}
+
+async fn outcome<A: Api>(reply: Reply) -> Outcome {
+    let mock = Mock::<A>::start().await;
+    mock.script(vec![Fault::Answer(reply)]);
+    let sender = open(&mock.destination("out")).unwrap();
+    send(&*sender, &parcel(&*sender, &A::message("Hi"))).await
+}
+
+#[tokio::test]
+async fn a_gateways_status_is_unknown_and_fails_a_probe() {
+    async fn test<A: Api>() {
+        let mock = Mock::<A>::start().await;
+        let sender = open(&mock.destination("out")).unwrap();
+        assert_eq!(sender.probe().await, Ok(()));
+        for status in [502, 503, 504, 520, 524] {
+            assert!(matches!(outcome::<A>(Reply::status(status)).await, Outcome::Unknown(_)));
+            mock.receiver.script([Reply::status(status), Reply::status(429)]);
+            assert_eq!((sender.probe().await.is_ok(), sender.probe().await.is_ok()), (false, true));
+        }
+        assert!(mock.sends().is_empty());
+    }
+    tokio::join!(test::<Telegram>(), test::<Slack>(), test::<Discord>(), test::<Matrix>());
+}
+
+#[tokio::test]
+async fn a_run_of_403s_slows_a_discord_bot_down() {
+    let mock = Mock::<Discord>::start().await;
+    mock.receiver.answer(|_| discord::error(403, 50007, "Cannot send messages to this user"));
+    let sender = open(&mock.destination("out")).unwrap();
+    let parcel = parcel(&*sender, &Discord::message("Hi"));
+    while let Outcome::Undeliverable(_) = send(&*sender, &parcel).await {
+        assert!(mock.receiver.count("") < 2200);
+    }
+    assert!(mock.receiver.count("") >= 1000, "a thousand closed inboxes still fail at once");
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::files::read_form;
 use super::{Api, Inbox, Meaning, Recovery, answer};
 use crate::rig::*;
 
@@ -58,8 +59,13 @@ impl Api for Discord {
         match request.uri.path().split('/').collect::<Vec<_>>()[1..] {
             ["api", "v10", "users", "@me"] => answer(200, json!({"id": "1234", "bot": true})),
             ["api", "v10", "channels", channel, "messages"] => {
-                let body = request.json();
-                let number = match (shown(&body), body["nonce"].as_str()) {
+                let (body, text) = match read_form(request, "files[0]") {
+                    Some((fields, file)) => {
+                        (serde_json::from_str(fields["payload_json"].as_str().unwrap()).unwrap(), Ok(file.text()))
+                    }
+                    None => (request.json(), shown(&request.json())),
+                };
+                let number = match (text, body["nonce"].as_str()) {
                     (Err(why), _) => return error(400, 50035, &why),
                     (_, Some(nonce)) if nonce.len() > 25 => return error(400, 50035, "the nonce is too long"),
                     (Ok(text), Some(nonce)) if body["enforce_nonce"] == true => {
@@ -94,7 +100,7 @@ impl Api for Discord {
 /// What the recipient reads, or why Discord would not show it as one message that pings nobody.
 pub fn shown(body: &Value) -> Result<String, String> {
     let content = body["content"].as_str().filter(|content| !content.trim().is_empty()).ok_or("an empty message")?;
-    if content.encode_utf16().count() > 2000 || body["allowed_mentions"] != json!({"parse": []}) {
+    if content.encode_utf16().count() > 2000 || body["allowed_mentions"]["parse"] != json!([]) {
         return Err("too long, or open to mentions".into());
     }
     read(content).map(|text| text.replace('\u{200b}', "")).ok_or_else(|| format!("stray markup in {content:?}"))
@@ -114,7 +120,7 @@ fn read(mut rest: &str) -> Option<String> {
         } else if let Some((_, after)) = between("](<", ">)") {
             open[2] -= 1;
             ("", after)
-        } else if rest.starts_with("<http") {
+        } else if rest.starts_with("<http") || rest.starts_with("<@") {
             between("<", ">")?
         } else if rest.starts_with("http://") || rest.starts_with("https://") {
             let ends = |c: char| c.is_whitespace() || c == '<' || c == '*' && open[0] > 0 || c == '~' && open[1] > 0;

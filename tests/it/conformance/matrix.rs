@@ -3,18 +3,20 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use super::files::Upload;
 use super::{Api, Inbox, Meaning, Recovery, answer, html};
 use crate::rig::*;
 
 pub struct Matrix {
     pub device: Option<&'static str>,
+    pub uploads: Vec<Upload>,
     /// The transactions that edited a message.
     edits: HashSet<String>,
 }
 
 impl Default for Matrix {
     fn default() -> Self {
-        Self { device: Some("PHONE"), edits: HashSet::new() }
+        Self { device: Some("PHONE"), uploads: Vec::new(), edits: HashSet::new() }
     }
 }
 
@@ -56,6 +58,11 @@ impl Api for Matrix {
         if request.header("authorization") != format!("Bearer {}", Self::SECRET) {
             return error(401, "M_UNKNOWN_TOKEN");
         }
+        if request.method == "POST" && request.uri.path() == "/_matrix/media/v3/upload" {
+            let name = url::form_urlencoded::parse(request.uri.query().unwrap().as_bytes()).next().unwrap().1.into();
+            self.uploads.push(Upload { name, content: request.body.to_vec() });
+            return answer(200, json!({"content_uri": format!("mxc://chat.example/{}", self.uploads.len() - 1)}));
+        }
         let path = request.uri.path().strip_prefix("/_matrix/client/v3/").unwrap_or("");
         match (request.method.as_str(), &path.split('/').collect::<Vec<_>>()[..]) {
             ("GET", ["account", "whoami"]) => {
@@ -75,7 +82,7 @@ impl Api for Matrix {
                 }
                 answer(200, json!({"event_id": "$edit"}))
             }
-            ("PUT", ["rooms", _, "send", "m.room.message", _]) => match shown(&request.json()) {
+            ("PUT", ["rooms", _, "send", "m.room.message", _]) => match self.shown(&request.json()) {
                 Ok(text) => {
                     let key = format!("{:?} {path}", self.device);
                     let number = inbox.accept_once(request, text, key, Duration::from_secs(24 * 3600));
@@ -88,6 +95,19 @@ impl Api for Matrix {
     }
 }
 
+impl Matrix {
+    fn shown(&self, content: &Value) -> Result<String, String> {
+        let Some(id) = content["url"].as_str().and_then(|url| url.strip_prefix("mxc://chat.example/")) else {
+            return shown(content);
+        };
+        let file = &self.uploads[id.parse::<usize>().unwrap()];
+        let is_right = content["msgtype"] == "m.file"
+            && content["body"] == *file.name
+            && content["info"]["size"] == file.content.len();
+        is_right.then(|| file.text()).ok_or("the event does not describe its file".into())
+    }
+}
+
 /// The inbox's number for an event, or 0 if it is no message.
 fn number(event: &str) -> usize {
     event.trim_start_matches('$').parse().unwrap_or(0)
@@ -96,7 +116,7 @@ fn number(event: &str) -> usize {
 /// What the recipient reads, or what is wrong with the event.
 pub fn shown(content: &Value) -> Result<String, String> {
     // Some 4 KiB of the event's 65,536 bytes may go to the homeserver's own fields.
-    if content.to_string().len() > 61_440 || content["msgtype"] != "m.text" || content["m.mentions"] != json!({}) {
+    if content.to_string().len() > 61_440 || content["msgtype"] != "m.text" || !content["m.mentions"].is_object() {
         return Err("too large, no text message, or open to mentions".into());
     }
     match content["formatted_body"].as_str().filter(|_| content["format"] == "org.matrix.custom.html") {

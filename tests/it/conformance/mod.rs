@@ -3,6 +3,7 @@
 //! A kind joins with a [`Provider`] and a line in `conform!`. For HTTP, `Mock` makes one from an [`Api`].
 
 pub mod discord;
+pub mod files;
 mod html;
 pub mod matrix;
 mod mock;
@@ -98,11 +99,15 @@ macro_rules! conform {
 
 conform! {
     discord: Mock<discord::Discord>,
+    discord_file: Mock<files::AsFile<discord::Discord>>,
     matrix: Mock<matrix::Matrix>,
+    matrix_file: Mock<files::AsFile<matrix::Matrix>>,
     resend: Mock<resend::Resend>,
     slack: Mock<slack::Slack>,
+    slack_file: Mock<files::AsFile<slack::Slack>>,
     smtp: smtp::Relay,
     telegram: Mock<telegram::Telegram>,
+    telegram_file: Mock<files::AsFile<telegram::Telegram>>,
     webhook: Mock<webhook::Webhook>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::files::Upload;
 use super::{Api, Inbox, Meaning, Recovery, answer, html};
 use crate::rig::*;
 
@@ -14,7 +15,10 @@ pub struct Slack {
     pub messages: Vec<Value>,
     /// Answers for the next reads of a conversation, the last one first.
     pub read_errors: Vec<Reply>,
-    /// The inbox's number for each `ts` of this bot.
+    /// How many more pages may be read before the rate limit.
+    pub pages_left: Option<usize>,
+    pub uploads: Vec<Upload>,
+    /// The inbox's number for each `ts` and each file of this bot.
     numbers: HashMap<String, usize>,
 }
 
@@ -54,10 +58,19 @@ impl Api for Slack {
     }
 
     fn is_send(request: &Request) -> bool {
-        request.uri.path().starts_with("/api/chat.")
+        ["/api/chat.", "/api/files.complete", "/api/files.delete"]
+            .iter()
+            .any(|start| request.uri.path().starts_with(start))
     }
 
     fn serve(&mut self, request: &Request, inbox: &mut Inbox) -> Reply {
+        if let Some(place) = request.uri.path().strip_prefix("/upload/F") {
+            assert_eq!(request.header("authorization"), "", "the store is another server");
+            let upload = &mut self.uploads[place.parse::<usize>().unwrap()];
+            assert_eq!(upload.content.len(), request.body.len());
+            upload.content = request.body.to_vec();
+            return Reply::status(200).body("OK");
+        }
         if request.header("authorization") != format!("Bearer {}", Self::SECRET) {
             return error("invalid_auth");
         }
@@ -77,7 +90,30 @@ impl Api for Slack {
                 }
                 Err(name) => error(&name),
             },
+            "/api/files.getUploadURLExternal" => {
+                let form: HashMap<_, _> = url::form_urlencoded::parse(&request.body).collect();
+                let id = format!("F{}", self.uploads.len());
+                let content = vec![0; form["length"].parse().unwrap()];
+                self.uploads.push(Upload { name: form["filename"].to_string(), content });
+                let url = format!("http://{}/upload/{id}", request.header("host"));
+                answer(200, json!({"ok": true, "upload_url": url, "file_id": id}))
+            }
+            "/api/files.completeUploadExternal" => {
+                let mut body = request.json();
+                let id = body["files"][0]["id"].as_str().unwrap().to_owned();
+                let number = inbox.accept(request, self.uploads[id[1..].parse::<usize>().unwrap()].text());
+                body["channel"] = body["channel_id"].take();
+                let ts = self.post("B1", body);
+                self.numbers.extend([(ts, number), (id, number)]);
+                answer(200, json!({"ok": true, "files": request.json()["files"]}))
+            }
+            "/api/files.delete" => match self.numbers.get(request.json()["file"].as_str().unwrap()) {
+                Some(number) if inbox.delete(*number) => answer(200, json!({"ok": true})),
+                _ => error("file_deleted"),
+            },
+            "/api/conversations.history" if self.pages_left == Some(0) => rate_limited(),
             "/api/conversations.history" | "/api/conversations.replies" => {
+                self.pages_left = self.pages_left.map(|left| left - 1);
                 self.read_errors.pop().unwrap_or_else(|| self.read(request))
             }
             _ => error("unknown_method"),
@@ -147,7 +183,9 @@ pub fn shown(body: &Value) -> Result<String, String> {
     if text.encode_utf16().count() > 4000 {
         return Err("msg_too_long".into());
     }
-    if body["parse"] != "none" || text.split('<').skip(1).any(|after| !after.starts_with("http")) {
+    if body["parse"] != "none"
+        || text.split('<').skip(1).any(|after| !after.starts_with("http") && !after.starts_with("@U"))
+    {
         return Err("invalid_arguments".into());
     }
     let Some(blocks) = body["blocks"][0]["elements"].as_array() else {
@@ -156,9 +194,10 @@ pub fn shown(body: &Value) -> Result<String, String> {
     let line = |block: &Value| {
         let elements = block["elements"].as_array().filter(|elements| !elements.is_empty())?;
         let is_whole = |element: &Value| element["type"] == if element["url"].is_string() { "link" } else { "text" };
-        let texts = elements
-            .iter()
-            .map(|element| element["text"].as_str().filter(|text| is_whole(element) && !text.is_empty()));
+        let texts = elements.iter().map(|element| match element["type"] == "user" {
+            true => element["user_id"].as_str(),
+            false => element["text"].as_str().filter(|text| is_whole(element) && !text.is_empty()),
+        });
         texts.collect::<Option<String>>()
     };
     Ok(blocks.iter().map(line).collect::<Option<Vec<_>>>().ok_or("invalid_blocks")?.join("\n"))

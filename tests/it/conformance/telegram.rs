@@ -1,5 +1,6 @@
 //! The methods of Telegram that sendonce calls, after the Bot API's reference.
 
+use super::files::read_form;
 use super::{Api, Inbox, Meaning, Recovery, answer, html};
 use crate::rig::*;
 
@@ -54,6 +55,11 @@ impl Api for Telegram {
 fn call(method: &str, request: &Request, inbox: &mut Inbox) -> Result<Value, String> {
     if method == "getMe" {
         return Ok(json!({"id": 1234, "is_bot": true, "first_name": "Mock"}));
+    }
+    if method == "sendDocument" {
+        let (fields, file) = read_form(request, "document").ok_or("there is no document in the request")?;
+        let chat: i64 = fields["chat_id"].as_str().and_then(|id| id.parse().ok()).ok_or("chat not found")?;
+        return Ok(json!({"message_id": inbox.accept(request, file.text()), "chat": {"id": chat}}));
     }
     let body = request.json();
     if body["message_thread_id"] == 1 {

@@ -12,6 +12,7 @@ pub fn markdown(piece: &Piece) -> String {
         match step {
             Step::Text(text) => match around.last() {
                 Some(Mark::Address) => out.push_str(text),
+                Some(Mark::Mention(id)) => out.push_str(id),
                 Some(Mark::Code) => out.push_str(&text.replace("``", &["`", APART, "`", APART].concat())),
                 Some(Mark::Block(_)) => out.push_str(&text.replace("```", &["`", "`", "`", ""].join(APART))),
                 _ => literal(&mut out, text),
@@ -25,6 +26,7 @@ pub fn markdown(piece: &Piece) -> String {
                     Mark::Code => ("`", "`"),
                     Mark::Link(_) => ("[", "](<"),
                     Mark::Address => ("<", ">"),
+                    Mark::Mention(_) => ("<@", ">"),
                     Mark::Quote => ("> ", ""),
                     Mark::Block(_) => ("```", "\n```"),
                 };
@@ -63,7 +65,7 @@ fn ends_early(piece: &Piece, spans: &[Span]) -> bool {
 /// Discord takes all up to a space as part of an address, backslashes too, unless angle brackets set it apart.
 fn literal(out: &mut String, text: &str) {
     let mut done = 0;
-    for Span { range, .. } in addresses::find(text, 0) {
+    for Span { range, .. } in addresses::find_all(text, 0, &[]) {
         escape(out, &text[done..range.start]);
         let next = text[range.end..].trim_start_matches(['.', ',', ':', ';', '"', '\'', ')']).chars().next();
         let (open, close) = if next.is_none_or(char::is_whitespace) { ("", "") } else { ("<", ">") };

@@ -1,11 +1,11 @@
 //! The HTML body of a Matrix message.
 
-use super::escape;
-use crate::kinds::chat::{Mark, Piece, Step};
+use crate::kinds::chat::{Mark, Piece, Step, escape};
 
 pub fn html(piece: &Piece) -> String {
     let mut out = String::new();
     piece.walk(|step, around| match step {
+        Step::Text(_) if matches!(around.last(), Some(Mark::Mention(_))) => {}
         Step::Text(code) if matches!(around.last(), Some(Mark::Block(_))) => escape(&mut out, code),
         Step::Text(mut text) => {
             // A block brings its own line ends.
@@ -24,13 +24,14 @@ pub fn html(piece: &Piece) -> String {
             escape(&mut out, if let Mark::Link(address) = mark { address } else { words });
             out.push_str("\">");
         }
+        Step::Open(Mark::Mention(id), _) => out.extend(["<a href=\"https://matrix.to/#/", id, "\">", id]),
         Step::Open(mark, _) | Step::Close(mark, _) => {
             let (open, close) = match mark {
                 Mark::Bold => ("<strong>", "</strong>"),
                 Mark::Italic => ("<em>", "</em>"),
                 Mark::Strike => ("<del>", "</del>"),
                 Mark::Code => ("<code>", "</code>"),
-                Mark::Link(_) | Mark::Address => ("", "</a>"),
+                Mark::Link(_) | Mark::Address | Mark::Mention(_) => ("", "</a>"),
                 Mark::Quote => ("<blockquote>", "</blockquote>"),
                 Mark::Block(_) => ("<pre><code>", "</code></pre>"),
             };

@@ -1,5 +1,8 @@
 //! Telegram's Bot API. It neither dedupes nor lets a bot search, so an unanswered send stays in doubt.
 
+mod markup;
+mod request;
+
 use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,9 +13,8 @@ use async_trait::async_trait;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::chat::markup::telegram::html;
-use super::chat::{Chat, bad, body_of, id_in, receipt};
-use super::http::{Client, Method, Reply, Token, wait};
+use super::chat::{self, File, receipt};
+use super::http::{Client, Method, Multipart, Reply, Request, Token, wait};
 use super::net::Net;
 use super::{Action, Family, Kind, Message, Parcel, Prepared, Rendered, Sender};
 use crate::config::Settings;
@@ -31,17 +33,28 @@ pub const KIND: Kind = Kind {
     open,
 };
 
-/// In code points, without the markup.
-const TEXT_LIMIT: usize = 4096;
-/// Telegram ignores any further marks, and so loses their links.
-const MARKS_LIMIT: usize = 100;
-/// Telegram refuses about 9,500 bytes of marks and their addresses.
-const MARKUP_LIMIT: usize = 8000;
 /// An answer that takes this long comes from a send that was under way. Checking a token is much quicker.
 const LATE: Duration = Duration::from_secs(7);
-/// A forum's first topic, which Telegram will not have named.
-const GENERAL_TOPIC: i64 = 1;
 const MOVED_LIMIT: usize = 10_000;
+/// How the errors of status 400 begin that blame the chat or this message. Others, such as a frozen bot's, may not.
+const UNDELIVERABLE: &[&str] = &[
+    "can't parse",
+    "CHAT_",
+    "chat not found",
+    "ENTITIES_TOO_LONG",
+    "file ",
+    "group chat ",
+    "have no rights",
+    "inline keyboard button",
+    "BUTTON_",
+    "message ",
+    "need administrator rights",
+    "not enough rights",
+    "PEER_ID_INVALID",
+    "TOPIC_",
+    "user not found",
+    "USER_IS_BLOCKED",
+];
 
 struct Telegram {
     client: Client,
@@ -75,69 +88,23 @@ fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
 #[async_trait]
 impl Sender for Telegram {
     fn render(&self, message: &Message) -> Result<Rendered, String> {
-        let chat = Chat::read(message)?.without_threads_under_messages();
-        let thread = chat.thread.as_ref().map(|id| number("`thread`", id)).transpose()?;
-        let reply_to = chat.reply_to.as_ref().map(|id| number("`reply_to`", id)).transpose()?;
-        let to = chat_id(&chat.to);
-        chat.render(|piece| {
-            if piece.spans.len() > MARKS_LIMIT || piece.text.chars().count() > TEXT_LIMIT {
-                return None;
-            }
-            let mut body = json!({"chat_id": to, "link_preview_options": {"is_disabled": true}});
-            if piece.spans.is_empty() {
-                body["text"] = piece.text.into();
-            } else {
-                body["text"] = Some(html(piece)).filter(|html| html.len() <= piece.text.len() + MARKUP_LIMIT)?.into();
-                body["parse_mode"] = "HTML".into();
-            }
-            if let Some(thread) = thread.filter(|thread| *thread != GENERAL_TOPIC) {
-                body["message_thread_id"] = thread.into();
-            }
-            if let Some(id) = reply_to.filter(|_| piece.number == 0) {
-                body["reply_parameters"] = json!({"message_id": id, "allow_sending_without_reply": true});
-            }
-            serde_json::to_string(&body).ok()
-        })
+        request::render(message)
     }
 
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a> {
-        let (method, mut body) = match call(parcel) {
-            Ok(call) => call,
-            Err(reason) => return Prepared::Stopped(Outcome::Refused(reason)),
-        };
-        let chat = body["chat_id"].as_i64();
-        // A message that was posted before the move keeps its place in the old group.
-        if let (Action::Post, Some(new)) = (&parcel.action, chat.and_then(|chat| self.moved_to(chat))) {
-            body["chat_id"] = new.into();
-        }
-        let request = self.client.request(Method::POST, &format!("/bot{}/{method}", self.token.expose()));
-        let (bytes, was_logged_in) = (body.to_string().into(), self.logged_in.load(Ordering::Relaxed));
-        let read = move |reply: Reply| {
-            let Some(answer) = reply.json::<Answer>() else { return reply.unreadable() };
-            self.logged_in.fetch_or(answer.ok, Ordering::Relaxed);
-            match (&parcel.action, answer.result["message_id"].as_i64()) {
-                (Action::Post, Some(id)) => {
-                    let sent = json!({"id": id, "chat": answer.result["chat"]["id"].as_i64()});
-                    Outcome::Sent(receipt(sent, &body["message_thread_id"]))
-                }
-                (Action::Post, None) if answer.ok => reply.unreadable(),
-                (Action::Post, None) => self.refusal(&reply, &answer, chat, was_logged_in),
-                (Action::Edit(receipt) | Action::Delete { receipt, .. }, _) => match answer.ok || is_done(&answer) {
-                    true => Outcome::Sent(receipt.clone()),
-                    false => self.refusal(&reply, &answer, None, was_logged_in),
-                },
-            }
-        };
-        self.client.prepare(request, bytes, read).await
+        self.line_up(parcel).await.unwrap_or_else(|reason| Prepared::Stopped(Outcome::Undeliverable(reason)))
     }
 
     fn edits(&self) -> bool {
         true
     }
 
+    async fn probe(&self) -> Result<(), String> {
+        chat::probe(&self.client, self.request(Method::GET, "getMe")).await
+    }
+
     async fn check(&self) -> Result<(), String> {
-        let request = self.client.request(Method::GET, &format!("/bot{}/getMe", self.token.expose()));
-        let reply = self.client.fetch(request).await.map_err(Outcome::into_reason)?;
+        let reply = self.client.fetch(self.request(Method::GET, "getMe")).await.map_err(Outcome::into_reason)?;
         match reply.json::<Answer>() {
             Some(answer) if answer.ok => Ok(()),
             Some(answer) => Err(self.token.quote(&format!("HTTP {}: {}", reply.status.as_u16(), answer.description))),
@@ -147,6 +114,50 @@ impl Sender for Telegram {
 }
 
 impl Telegram {
+    fn request(&self, method: Method, name: &str) -> Request {
+        self.client.request(method, &format!("/bot{}/{name}", self.token.expose()))
+    }
+
+    async fn line_up<'a>(&'a self, parcel: &'a Parcel) -> Result<Prepared<'a>, String> {
+        let (method, mut body) = request::call(parcel)?;
+        let chat = body["chat_id"].as_i64();
+        // A message that was posted before the move keeps its place in the old group.
+        if let (Action::Post, Some(new)) = (&parcel.action, chat.and_then(|chat| self.moved_to(chat))) {
+            body["chat_id"] = new.into();
+        }
+        let request = self.request(Method::POST, method);
+        let (request, bytes, file) = match File::of(parcel).await? {
+            None => (request, body.to_string().into(), None),
+            Some(file) => {
+                let form = body.as_object().into_iter().flatten().fold(Multipart::new(), |form, (name, value)| {
+                    form.text(name, &value.as_str().map_or_else(|| value.to_string(), String::from))
+                });
+                let (content_type, bytes) =
+                    form.file("document", &file.name, &file.content_type, &file.content).finish();
+                (request.header("content-type", &content_type), bytes, Some(file.name))
+            }
+        };
+        let was_logged_in = self.logged_in.load(Ordering::Relaxed);
+        let read = move |reply: Reply| {
+            let answer = reply.json::<Answer>().filter(|_| reply.gateway().is_none());
+            let Some(answer) = answer else { return reply.unreadable() };
+            self.logged_in.fetch_or(answer.ok, Ordering::Relaxed);
+            match (&parcel.action, answer.result["message_id"].as_i64()) {
+                (Action::Post, Some(id)) => {
+                    let sent = json!({"id": id, "chat": answer.result["chat"]["id"].as_i64()});
+                    Outcome::Sent(receipt(sent, &body["message_thread_id"], file.as_deref()))
+                }
+                (Action::Post, None) if answer.ok => reply.unreadable(),
+                (Action::Post, None) => self.refusal(&reply, &answer, chat, was_logged_in),
+                (Action::Edit(receipt) | Action::Delete { receipt, .. }, _) => match answer.ok || answer.is_done() {
+                    true => Outcome::Sent(receipt.clone()),
+                    false => self.refusal(&reply, &answer, None, was_logged_in),
+                },
+            }
+        };
+        Ok(self.client.prepare(request, bytes, read).await)
+    }
+
     /// What an error means. `chat` is the one to follow if the answer says that it has moved.
     fn refusal(&self, reply: &Reply, answer: &Answer, chat: Option<i64>, was_logged_in: bool) -> Outcome {
         let code = answer.error_code.unwrap_or(reply.status.as_u16());
@@ -166,6 +177,10 @@ impl Telegram {
             // A logout gives these to the sends under way too, whatever became of them.
             _ if just_shut_out || is_shut_out && reply.took >= LATE => Outcome::Unknown(reason),
             _ if is_shut_out || code == 404 => Outcome::Broken(reason),
+            (403 | 413, _) if !answer.description.contains("FROZEN") => Outcome::Undeliverable(reason),
+            (400, _) if UNDELIVERABLE.iter().any(|start| answer.words().starts_with(start)) => {
+                Outcome::Undeliverable(reason)
+            }
             (400..=499, _) => Outcome::Refused(reason),
             _ => Outcome::Unknown(reason),
         }
@@ -184,32 +199,14 @@ impl Telegram {
     }
 }
 
-/// The method that a parcel calls, and its arguments.
-fn call(parcel: &Parcel) -> Result<(&'static str, Value), String> {
-    let (method, mut body, receipt) = match &parcel.action {
-        Action::Post => return Ok(("sendMessage", body_of(&parcel.payload, &[]))),
-        Action::Edit(receipt) => {
-            ("editMessageText", body_of(&parcel.payload, &["message_thread_id", "reply_parameters"]), receipt)
-        }
-        Action::Delete { to, receipt } => ("deleteMessage", json!({"chat_id": chat_id(to)}), receipt),
-    };
-    body["message_id"] = number("the id of the message to change", &id_in(receipt, "id").unwrap_or_default())?.into();
-    if let Some(chat) = receipt["chat"].as_i64() {
-        body["chat_id"] = chat.into();
+impl Answer {
+    /// The description of a bad request. Only its start is read, because the rest may quote the message.
+    fn words(&self) -> &str {
+        self.description.strip_prefix("Bad Request: ").unwrap_or_default()
     }
-    Ok((method, body))
-}
 
-/// Whether an error says that an edit or a deletion has nothing left to do.
-fn is_done(answer: &Answer) -> bool {
-    let words = answer.description.strip_prefix("Bad Request: ").unwrap_or_default();
-    words.starts_with("message is not modified") || words == "message to delete not found"
-}
-
-fn chat_id(to: &str) -> Value {
-    to.parse::<i64>().map_or_else(|_| json!(to), Value::from)
-}
-
-fn number(name: &str, id: &str) -> Result<i64, String> {
-    id.parse().map_err(|_| bad(format!("{name} must be a whole number")))
+    /// Whether an error says that an edit or a deletion has nothing left to do.
+    fn is_done(&self) -> bool {
+        self.words().starts_with("message is not modified") || self.words() == "message to delete not found"
+    }
 }
