@@ -158,7 +158,7 @@ async fn a_turn_is_recovered_and_its_superseded_run_enqueues_nothing() {
     for turn in ["u", "v"] {
         api.post(&format!("/v1/turns/{turn}/begin"), json!({})).await.ok();
     }
-    rig.sql("select sendonce.set_turns_aside()").await;
+    rig.sql("select sendonce.set_aside(tenant, turn, 'restored') from sendonce.runs where state = 'running'").await;
     assert_eq!(column(&api.get("/v1/turns?state=set_aside").await.ok()["turns"], "turn"), ["u", "v"]);
     api.post("/v1/turns/u/retry", json!({})).await.ok();
     api.post("/v1/turns/v/dismiss", json!({})).await.ok();

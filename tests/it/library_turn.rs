@@ -55,7 +55,7 @@ async fn a_superseded_turn_learns_of_it_and_can_commit_nothing() {
     let rig = Rig::new(UNSENT).await;
     let pool = pool(&rig).await;
     let old = Turn::begin(&pool, "acme", "t", (), LEASE).await.unwrap().unwrap();
-    rig.sql("select sendonce.set_turns_aside(); select sendonce.retry_turn('t', 'acme')").await;
+    rig.sql("select sendonce.set_aside(tenant, turn, 'restored') from sendonce.runs where state = 'running'; select sendonce.retry_turn('t', 'acme')").await;
     let new = Turn::recover_tenant(&pool, "acme", 1).await.unwrap().remove(0);
     within("the loss to be noticed", old.lost()).await;
 

@@ -48,6 +48,7 @@ mod restore;
 mod retention;
 mod rig_itself;
 mod runbook;
+mod states;
 mod tenants;
 mod time;
 mod tls;

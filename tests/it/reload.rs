@@ -50,7 +50,8 @@ async fn a_bad_configuration_is_named_and_the_old_one_stays() {
         }
         rig.configure(config);
         server.process.signal("HUP");
-        let is_refusal = |line: &str| line.split_once("kept the old configuration").is_some_and(|it| it.1.contains(cause));
+        let is_refusal =
+            |line: &str| line.split_once("kept the old configuration").is_some_and(|it| it.1.contains(cause));
         until(cause, async || server.process.log().lines().any(is_refusal)).await;
         rig.until_state(&rig.enqueue(effect("crm", json!({}))).await, "sent").await;
     }
