@@ -10,6 +10,7 @@ use uuid::Uuid;
 use super::filter::Filters;
 use super::output::{BOLD, clip, plain, print_json, table, time};
 use crate::brief::brief;
+use crate::db::deliveries;
 use crate::db::effects::{self, Attempt, Effect, Page, Visibility};
 use crate::{Engine, State};
 
@@ -72,6 +73,7 @@ struct Shown {
     #[serde(flatten)]
     effect: Effect,
     timeline: Vec<Attempt>,
+    deliveries: Vec<deliveries::Row>,
 }
 
 impl Show {
@@ -79,12 +81,14 @@ impl Show {
         let mut db = engine.owner("show").await?;
         let effect = effects::get(&mut db, Visibility::All, self.key).await?;
         let effect = effect.with_context(|| format!("there is no effect {}", self.key))?;
-        let shown = Shown { effect, timeline: effects::attempts(&mut db, Visibility::All, self.key).await? };
+        let timeline = effects::attempts(&mut db, Visibility::All, self.key).await?;
+        let shown =
+            Shown { effect, timeline, deliveries: deliveries::of(&mut db, Visibility::All, &[self.key]).await? };
         if self.json { print_json(&shown) } else { print(shown) }
     }
 }
 
-fn print(Shown { effect: Effect { row, message }, timeline }: Shown) -> Result<()> {
+fn print(Shown { effect: Effect { row, message }, timeline, deliveries }: Shown) -> Result<()> {
     let fields = [
         ("key", Some(row.key.to_string())),
         ("state", Some(row.state.to_string())),
@@ -123,6 +127,12 @@ fn print(Shown { effect: Effect { row, message }, timeline }: Shown) -> Result<(
             [time(at), event, part.unwrap_or_default(), detail.unwrap_or_default()]
         });
         println!("\n{}", table(["TIME", "EVENT", "PART", "DETAIL"], rows));
+    }
+    if !deliveries.is_empty() {
+        let rows = deliveries.into_iter().map(|deliveries::Row { at, status, recipient, part, detail, .. }| {
+            [time(at), status.to_string(), part.or(recipient).unwrap_or_default(), detail.unwrap_or_default()]
+        });
+        println!("\n{}", table(["TIME", "DELIVERY", "PART", "DETAIL"], rows));
     }
     match row.state {
         State::InDoubt => {

@@ -7,6 +7,7 @@ mod enqueue;
 mod erase;
 mod evidence;
 mod filter;
+mod follow;
 mod logs;
 mod look;
 mod output;
@@ -17,6 +18,7 @@ mod roles;
 mod setup;
 mod status;
 mod stream;
+mod suppress;
 mod token;
 
 use std::path::PathBuf;
@@ -120,7 +122,15 @@ enum Command {
     /// End a destination's pause, or try one that is down at once
     #[command(after_help = "Examples:\n  sendonce resume mail\n  sendonce resume crm --tenant acme")]
     Resume(pause::Switch),
-    /// Erase a tenant's messages and turn data, and keep its keys
+    /// Take deliveries from Postfix's log, which settles the doubt about each mail that arrived
+    Follow(follow::Follow),
+    /// Send nothing more to these addresses
+    Suppress(suppress::Suppress),
+    /// Send to these addresses again
+    Unsuppress(suppress::Addresses),
+    /// List the addresses to which a tenant sends nothing
+    Suppressions(suppress::Suppressions),
+    /// Erase a tenant's messages and turn data, or one person's, and keep the keys
     Erase(erase::Erase),
     /// Check roles, policies, durability, broker and destinations, sending nothing
     Doctor(doctor::Doctor),
@@ -183,6 +193,10 @@ async fn run(command: Command, engine: Engine, reload: Reload) -> Result<ExitCod
         Command::Resolve { verdict, targets } => return verdict.run(targets, &engine).await,
         Command::Pause(switch) => switch.pause(&engine).await?,
         Command::Resume(switch) => switch.resume(&engine).await?,
+        Command::Follow(follow) => follow.run(&engine).await?,
+        Command::Suppress(suppress) => suppress.run(&engine).await?,
+        Command::Unsuppress(addresses) => addresses.unsuppress(&engine).await?,
+        Command::Suppressions(suppressions) => suppressions.run(&engine).await?,
         Command::Erase(erase) => erase.run(&engine).await?,
         Command::Doctor(doctor) => return doctor.run(&engine).await,
         Command::Restored(restored) => restored.run(&engine).await?,

@@ -1,6 +1,7 @@
 //! Postgres. The server's statements are here, and the schema is in [`crate::sql`].
 
 pub mod attempts;
+pub mod bookmarks;
 pub mod chores;
 pub mod console;
 mod database;

@@ -3,6 +3,8 @@
 //! A source only verifies and parses, and gives [`Delivery`]s. One function in the database takes them all.
 
 pub mod callbacks;
+pub(crate) mod log_file;
+pub(crate) mod postfix;
 
 use std::fmt;
 use std::str::FromStr;
@@ -70,6 +72,13 @@ pub struct Reference {
     pub piece: u16,
 }
 
+impl Reference {
+    /// Reads `<KEY@DOMAIN>`.
+    pub(crate) fn in_message_id(id: &str) -> Option<Self> {
+        id.trim_start_matches('<').split_once('@')?.0.parse::<Uuid>().ok().map(Self::from)
+    }
+}
+
 impl From<Uuid> for Reference {
     fn from(key: Uuid) -> Self {
         Self { key, piece: 0 }
@@ -100,4 +109,25 @@ pub(crate) fn spellings(address: &str) -> Vec<String> {
         address.rsplit_once('@').map(|(user, domain)| format!("{user}@{}", url::quirks::domain_to_unicode(domain)));
     let differs = |unicode: &String| address.contains("xn--") && unicode != address;
     [address.into()].into_iter().chain(unicode.filter(differs)).collect()
+}
+
+/// How far a log or a folder has been read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, sqlx::FromRow)]
+pub(crate) struct Bookmark {
+    /// Which file, or the folder's `UIDVALIDITY`.
+    pub volume: i64,
+    /// A byte, or a UID.
+    pub place: i64,
+}
+
+/// Whether a mail server's refusal makes a hard bounce. Many are for good and yet about the message or its sender.
+fn blames_address(enhanced_code: &str, words: &str) -> bool {
+    const DEAD: [&str; 5] = ["user unknown", "unknown user", "no such user", "does not exist", "mailbox unavailable"];
+    match enhanced_code {
+        // No such mailbox, domain or syntax; moved; takes no mail; disabled; no route (RFC 3463 and RFC 7505).
+        "5.1.1" | "5.1.2" | "5.1.3" | "5.1.6" | "5.1.10" | "5.2.1" | "5.4.4" => true,
+        // The server gave no cause in its code.
+        "5.0.0" | "5.5.0" => DEAD.iter().any(|dead| words.to_lowercase().contains(dead)),
+        _ => false,
+    }
 }

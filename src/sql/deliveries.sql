@@ -133,7 +133,7 @@ begin
             coalesce(nullif(report -> 'receipt', 'null'), jsonb_build_object('status', status)));
         -- A mail is accepted for all of an attempt's recipients at once. Anything else may concern just one of them.
         if address is null and status = 'accepted' and proven <> '{}' and cardinality(l.addresses) > 1 then
-            whom := case when jsonb_array_length(parts) = 1 then l.addresses
+            whom := case when jsonb_array_length(parts) = cardinality(proven) then l.addresses
                 else array(select sendonce.address(parts -> n ->> 'name') from unnest(proven) n) end;
         end if;
     elsif address is null and l.family = 'mail'

@@ -2,17 +2,6 @@
 
 use super::*;
 
-/// A mail server that takes each mail and hangs up without a word, so that each ends in doubt.
-async fn in_doubt(effect: Effect, config: &str) -> (Rig, String) {
-    let sink = Sink::with(&["-q", "."]).await;
-    let rig = Rig::new(&format!("{}{config}", sink.destination("mail"))).await;
-    let mut sendonce = rig.spawn("run");
-    let key = rig.enqueue(effect).await;
-    rig.until_state(&key, "in_doubt").await;
-    sendonce.terminate().await.ok();
-    (rig, key)
-}
-
 #[tokio::test]
 async fn a_delivery_settles_its_own_recipient_once_and_is_reported() {
     let hook = Receiver::start().await;

@@ -1,12 +1,25 @@
 //! Deliveries from each source, suppression, and search and erasure by person.
 
 mod deliveries;
+mod follow;
+mod kills;
 mod people;
 
 use crate::rig::*;
 
 fn mail_to(to: impl Into<Value>) -> Effect {
     effect("mail", json!({"to": to.into(), "subject": "Hello", "text": "Hi"}))
+}
+
+/// A mail server that takes each mail and hangs up without a word, so that each ends in doubt.
+async fn in_doubt(effect: Effect, config: &str) -> (Rig, String) {
+    let sink = Sink::with(&["-q", "."]).await;
+    let rig = Rig::new(&format!("{}{config}", sink.destination("mail"))).await;
+    let mut sendonce = rig.spawn("run");
+    let key = rig.enqueue(effect).await;
+    rig.until_state(&key, "in_doubt").await;
+    sendonce.terminate().await.ok();
+    (rig, key)
 }
 
 /// Runs SQL as tenant `acme`'s app.

@@ -19,6 +19,10 @@ bounce   unix       - - n -   0 bounce
 defer    unix       - - n -   0 bounce
 trace    unix       - - n -   0 bounce
 discard  unix       - - n -   - discard
+error    unix       - - n -   - error
+retry    unix       - - n -   - error
+lmtp     unix       - - n -   - lmtp
+scache   unix       - - n -   1 scache
 proxymap unix       - - n -   - proxymap
 postlog  unix-dgram n - n -   1 postlogd
 ";
