@@ -205,7 +205,7 @@ pub fn fingerprint(text: &str) -> i64 {
 }
 
 /// The relay's word to a worker that an effect may go. It proves nothing: only a claim does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[doc(hidden)]
 pub struct Hint {
     pub key: Uuid,
@@ -217,4 +217,7 @@ pub struct Hint {
     pub revision: i32,
     /// The message's size in bytes.
     pub size: i32,
+    /// A number that is the same for one tenant's effects, by which a worker shares out its slots and memory.
+    #[serde(default)]
+    pub share: u32,
 }

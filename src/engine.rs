@@ -121,9 +121,16 @@ impl Engine {
     async fn worker_through(&self, broker: Broker, stop: impl Future<Output = ()>) -> Result<()> {
         let (name, destinations) = (process_name("worker"), self.destinations()?);
         let database = Database::new(self.owner_options("worker")?, &name);
-        let shutdown_timeout = self.config.shutdown_timeout;
-        let worker =
-            Worker { name, database: database.clone(), broker, destinations, own: self.own(), shutdown_timeout };
+        let (shutdown_timeout, memory) = (self.config.shutdown_timeout, self.config.memory);
+        let worker = Worker {
+            name,
+            database: database.clone(),
+            broker,
+            destinations,
+            own: self.own(),
+            shutdown_timeout,
+            memory,
+        };
         self.supervise(&database, &health::WORKER_DATABASE, &[], stop, |stop| worker.run(stop.cancelled_owned())).await
     }
 

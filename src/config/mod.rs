@@ -37,6 +37,8 @@ pub struct Config {
     /// Whether every destination, a tenant's own too, only records what it would have sent.
     pub dry_run: bool,
     pub shutdown_timeout: Duration,
+    /// The bytes that a worker's sends may take in all.
+    pub memory: usize,
     /// How long messages are kept after they end.
     pub keep_for: Duration,
     /// Where traces go.
@@ -130,6 +132,7 @@ impl Config {
             allow_private: root.list("allow_private")?.unwrap_or_default(),
             dry_run: root.required("dry_run")?,
             shutdown_timeout: root.duration("shutdown_timeout")?,
+            memory: memory(&mut root)?,
             keep_for: root.duration("keep_for")?,
             otlp_url: root.optional_secret("otlp_url")?,
             amqp: Amqp::read(root.section("amqp")?)?,
@@ -143,6 +146,13 @@ impl Config {
             config.destinations.values_mut().for_each(|settings| settings.set("dry_run", "true"));
         }
         root.finish().map(|()| config)
+    }
+}
+
+fn memory(root: &mut Settings) -> Result<usize> {
+    match root.required::<usize>("memory_mb")? {
+        megabytes @ 64..=1_000_000 => Ok(megabytes.saturating_mul(1_000_000)),
+        _ => Err(root.invalid("memory_mb", "expected 64 to 1000000")),
     }
 }
 

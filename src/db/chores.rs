@@ -71,8 +71,10 @@ pub async fn reap(session: &mut Session, cutoff: DateTime<Utc>) -> Result<Vec<(U
 
 /// Erases one batch, and gives its size. The books for `status` are kept in the same round trip.
 pub async fn erase_old(session: &mut Session, keep_for: Duration) -> Result<i32> {
-    let statement = sqlx::query("select sendonce.erase_old(make_interval(secs => $1)) from sendonce.tally()")
-        .bind(keep_for.as_secs_f64());
+    let statement = sqlx::query(
+        "select sendonce.erase_old(make_interval(secs => $1)) from sendonce.tally(), sendonce.erase_old_breakers()",
+    )
+    .bind(keep_for.as_secs_f64());
     Ok(session.row::<(_,)>(statement).await?.0)
 }
 

@@ -188,11 +188,30 @@ pub struct Stored {
     pub revision: i32,
     pub removed: bool,
     pub sealed: Option<Vec<u8>>,
+    /// Whether more than one tenant may use it.
+    pub has_many_tenants: bool,
+    /// Whether it is down, and sends have gone unanswered since its last success.
+    pub is_unanswered: bool,
 }
 
 pub async fn by_ids(session: &mut Session, ids: &[i32]) -> Result<Vec<Stored>> {
-    let statement =
-        "select id, name, kind, family, tenant, revision, removed, (select sealed from sendonce.sealed_settings where destination = id)
+    let statement = "select id, name, kind, family, tenant, revision, removed,
+                            (select sealed from sendonce.sealed_settings where destination = id),
+                            tenant is null and coalesce(cardinality(tenants) > 1, true) as has_many_tenants,
+                            down_since is not null and unanswered_tenants <> '{}' as is_unanswered
                      from sendonce.destinations where id = any ($1)";
     session.rows(sqlx::query(statement).bind(ids)).await
+}
+
+/// The ids and revisions of a few destinations that are down for everybody, and have no backlog to probe with.
+/// After a day they are left alone, until somebody sends again.
+pub async fn unprobed(session: &mut Session) -> Result<Vec<(i32, i32)>> {
+    let statement = "select id, revision from sendonce.destinations
+                     where wait_until between now() - interval '1 day' and now() - interval '2 seconds'
+                       and probe_delay is not null and paused_at is null order by random() limit 16";
+    session.rows(sqlx::query(statement)).await
+}
+
+pub async fn mark_reachable(session: &mut Session, id: i32) -> Result<()> {
+    session.rows::<()>(sqlx::query("select sendonce.mark_reachable($1)").bind(id)).await.map(drop)
 }

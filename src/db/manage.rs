@@ -20,16 +20,14 @@ pub async fn destination(db: &mut PgConnection, name: &str, tenant: Option<&str>
 
 /// Stops claims, and the clock on which effects are given up.
 pub async fn pause(db: &mut PgConnection, id: i32) -> Result<(), DbError> {
-    let statement = "update sendonce.destinations set paused_at = now() where id = $1 and paused_at is null";
+    let statement =
+        "update sendonce.destinations set paused_at = coalesce(paused_at, now()), gone = false where id = $1";
     sqlx::query(statement).bind(id).execute(db).await.map(drop).map_err(DbError)
 }
 
 /// Ends a pause, and any wait or probing too.
 pub async fn resume(db: &mut PgConnection, id: i32) -> Result<(), DbError> {
-    let statement = "update sendonce.destinations
-                     set paused_for = paused_for + coalesce(now() - paused_at, '0'), paused_at = null,
-                         down_since = null, strikes = 0, wait_until = null, error = null
-                     where id = $1";
+    let statement = "select sendonce.resume_destination($1)";
     sqlx::query(statement).bind(id).execute(db).await.map(drop).map_err(DbError)
 }
 

@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::window::Window;
 use crate::db::feed::{Cursor, Entry, FlowId, PageRequest};
+use crate::effect::Hint;
 
 /// `bulk` yields to `normal`, but gets one send in this many so that it never starves.
-const BULK_EVERY: u32 = 16;
+pub const BULK_EVERY: u32 = 16;
 const PAGE: std::ops::RangeInclusive<usize> = 8..=4096;
 /// How many flows at the front of the round robin are read at once.
 const PAGES_AT_ONCE: std::ops::RangeInclusive<usize> = 16..=1024;
@@ -52,13 +54,22 @@ impl Flows {
         self.flows.is_empty()
     }
 
-    /// When a flow can next be picked.
-    pub fn ready_at(&self, now: Instant) -> Option<Instant> {
-        if self.flows.len() > self.throttled.len() {
-            Some(now)
-        } else {
-            self.throttled.front().map(|(until, _)| *until)
-        }
+    pub fn contains(&self, id: &FlowId) -> bool {
+        self.flows.contains_key(id)
+    }
+
+    /// When a flow can next be picked, of those that `may_go`.
+    pub fn ready_at(&self, may_go: impl Fn(&FlowId) -> bool, now: Instant) -> Option<Instant> {
+        let throttled_until = self.throttled.front().map(|(until, _)| *until);
+        self.round_robin.iter().flatten().any(may_go).then_some(now).or(throttled_until)
+    }
+
+    /// Takes a flow out, and gives what it had read.
+    pub fn remove(&mut self, id: &FlowId) -> VecDeque<Entry> {
+        let Some(flow) = self.flows.remove(id) else { return VecDeque::new() };
+        self.round_robin[usize::from(id.bulk)].retain(|other| other != id);
+        self.throttled.retain(|(_, other)| other != id);
+        flow.ready
     }
 
     /// The flow, which joins at the back if it is new.
@@ -78,15 +89,17 @@ impl Flows {
     }
 
     /// What has been read, and waits to be picked.
-    pub fn ready(&mut self) -> impl Iterator<Item = &mut VecDeque<Entry>> {
-        self.flows.values_mut().map(|flow| &mut flow.ready)
+    pub fn ready(&mut self) -> impl Iterator<Item = (&FlowId, &mut VecDeque<Entry>)> {
+        self.flows.iter_mut().map(|(id, flow)| (id, &mut flow.ready))
     }
 
-    /// The pages that must be read before `room` effects can be picked fairly.
-    pub fn pages(&self, room: usize, pages: &mut Vec<PageRequest>, skip: &mut Vec<i64>) {
+    /// The pages that must be read before the window can be filled fairly.
+    pub fn pages(&self, window: &Window, now: Instant, pages: &mut Vec<PageRequest>, skip: &mut Vec<i64>) {
+        let room = window.room(now);
         for order in self.round_robin.iter().filter(|_| room > 0) {
             let share = room.div_ceil(order.len().max(1));
-            let short = order.iter().take(room.max(*PAGES_AT_ONCE.start())).filter_map(|id| {
+            let next = order.iter().filter(|id| window.has_room_for(id, now));
+            let short = next.take(room.max(*PAGES_AT_ONCE.start())).filter_map(|id| {
                 let flow = &self.flows[id];
                 flow.cursor
                     .filter(|_| flow.picks_until_read.min(flow.ready.len()) < share)
@@ -103,27 +116,47 @@ impl Flows {
         }
     }
 
-    /// Picks one entry from each flow in rotation, until `room` have gone or nothing is ready.
-    /// `go` gives true if it published the entry, and false if it deferred it.
-    pub fn serve(&mut self, mut room: usize, is_busy: bool, now: Instant, mut go: impl FnMut(&FlowId, Entry) -> bool) {
+    /// Moves one entry from each flow in rotation to the window, until that is full or nothing is ready.
+    /// Adds each to `publish`, or to `defer` if its recipients' rate holds it back.
+    pub fn serve(
+        &mut self,
+        window: &mut Window,
+        is_busy: bool,
+        now: Instant,
+        publish: &mut Vec<Hint>,
+        defer: &mut Vec<(Hint, Duration)>,
+    ) {
+        let mut room = window.room(now);
         while let Some((_, id)) = self.throttled.pop_front_if(|(until, _)| *until <= now || !is_busy) {
             self.round_robin[usize::from(id.bulk)].push_back(id);
         }
         // Flows whose last page held nothing that can go. They move to the back, so that others go while they are read.
         let mut blocked = Vec::new();
+        // Flows of tenants that have more than their share of the window. They keep their positions.
+        let mut over_share = Vec::new();
         while room > 0 {
             let [normal, bulk] = &mut self.round_robin;
             let bulk_is_next = normal.is_empty() || self.sent % BULK_EVERY == BULK_EVERY - 1 && !bulk.is_empty();
             let order = if bulk_is_next { bulk } else { normal };
             let Some(id) = order.pop_front() else { break };
+            if !window.has_room_for(&id, now) {
+                over_share.push(id);
+                continue;
+            }
             let Some(flow) = self.flows.get_mut(&id) else { continue };
             if let Some(entry) = flow.ready.pop_front() {
                 flow.picks_until_read = flow.picks_until_read.saturating_sub(1);
-                if go(&id, entry) {
-                    (flow.pages_since_send, room) = (0, room - 1);
-                    self.sent = self.sent.wrapping_add(1);
-                } else {
-                    flow.deferred += u32::from(is_busy);
+                let hint = entry.hint;
+                match window.admit(&id, entry, now) {
+                    Ok(hint) => {
+                        publish.push(hint);
+                        (flow.pages_since_send, room) = (0, room - 1);
+                        self.sent = self.sent.wrapping_add(1);
+                    }
+                    Err(wait) => {
+                        defer.push((hint, wait));
+                        flow.deferred += u32::from(is_busy);
+                    }
                 }
             } else if flow.cursor.is_some() && flow.pages_since_send == 0 {
                 // Its next page has yet to be read. Stop here, so that it keeps its position.
@@ -143,6 +176,9 @@ impl Flows {
             } else {
                 order.push_back(id);
             }
+        }
+        for id in over_share.into_iter().rev() {
+            self.round_robin[usize::from(id.bulk)].push_front(id);
         }
         for id in blocked {
             self.round_robin[usize::from(id.bulk)].push_back(id);

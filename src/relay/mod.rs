@@ -1,9 +1,11 @@
 //! The relay decides what goes next and publishes its keys. Any number may run, and one leads.
 
 mod chores;
+mod destination;
 mod flows;
 #[cfg(test)]
 mod model;
+mod probes;
 mod rate;
 mod scheduler;
 mod sleep;
@@ -145,6 +147,10 @@ impl Leader {
         let lanes = scheduler.lanes();
         if !lanes.is_empty() {
             scheduler.add_heads(feed.heads(&lanes).await?, Instant::now());
+        }
+        let probes = scheduler.probes(Instant::now());
+        if !probes.is_empty() {
+            scheduler.add_probes(feed.probes(&probes).await?, Instant::now());
         }
 
         let release = scheduler.release(Instant::now());

@@ -2,12 +2,13 @@
 //!
 //! It is pure: it asks for what it needs to read, and is told the time. All that it holds is a cache.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::flows::Flows;
-use super::window::{Outstanding, Removed, Window};
+use super::destination::{Destination, InMemory};
+use super::window::Removed;
 use crate::db::feed::{Changes, Entry, Head, PageRequest, RowState};
 use crate::effect::Hint;
 
@@ -28,22 +29,6 @@ pub struct Scheduler {
     active: FxHashSet<i32>,
     in_memory: InMemory,
     audit_at: Option<Instant>,
-}
-
-struct Destination {
-    flows: Flows,
-    window: Window,
-}
-
-/// What the flows and windows hold, so that nothing is taken twice. Of a lane they hold only its head.
-#[derive(Default)]
-struct InMemory {
-    /// The ids and versions of those outside lanes. A cursor that steps back reads them again.
-    without_lane: FxHashSet<(i64, i32)>,
-    /// The lanes whose heads are here. Each becomes dirty when its head leaves.
-    lanes_with_head: FxHashSet<i64>,
-    /// The lanes whose heads must be read, because one may be ready. First come is first served.
-    dirty_lanes: Vec<i64>,
 }
 
 /// The effects whose rows are to be checked, and the destinations that they belong to.
@@ -94,15 +79,17 @@ pub struct Release {
 impl Scheduler {
     pub fn apply_changes(&mut self, changes: Changes, now: Instant) {
         for limits in changes.destinations {
-            let destination = self.destination(limits.id, now);
+            let (destination, in_memory) = self.destination(limits.id, now);
             for effect in destination.window.limit(limits, now).into_iter().rev() {
-                destination.give_back(effect);
+                destination.give_back(effect, in_memory);
             }
         }
+        for breaker in changes.breakers {
+            let (destination, in_memory) = self.destination(breaker.destination, now);
+            destination.apply_breaker(breaker, in_memory, now);
+        }
         for (flow, txid) in changes.flows {
-            // A transaction that commits late lands behind the cursor.
-            let cursor = &mut self.destination(flow.destination, now).flows.join(&flow).cursor;
-            *cursor = Some(cursor.map_or((txid, 0), |cursor| cursor.min((txid, 0))));
+            self.destination(flow.destination, now).0.grow(&flow, txid);
         }
     }
 
@@ -117,7 +104,7 @@ impl Scheduler {
             check.audited.extend(&self.active);
             for id in &check.audited {
                 let ready = self.destinations.get_mut(id).into_iter().flat_map(|destination| destination.flows.ready());
-                check.ids.extend(ready.flatten().map(|entry| entry.hint.id));
+                check.ids.extend(ready.flat_map(|(_, ready)| ready).map(|entry| entry.hint.id));
             }
             self.audit_at = Some(now + AUDIT_EVERY + AUDIT_PAUSE_PER_ROW * check.ids.len() as u32);
         }
@@ -134,11 +121,13 @@ impl Scheduler {
     pub fn apply_check(&mut self, check: &Check, seen: &[RowState], now: Instant) -> ByKind {
         let seen: FxHashMap<_, _> = seen.iter().map(|seen| (seen.id, *seen)).collect();
         for id in &check.audited {
-            for ready in self.destinations.get_mut(id).into_iter().flat_map(|destination| destination.flows.ready()) {
-                ready.retain(|Entry { hint, lane, .. }| {
-                    let is_there = seen.get(&hint.id).is_some_and(|seen| seen.version == hint.version);
+            let Some(Destination { flows, probes, .. }) = self.destinations.get_mut(id) else { continue };
+            for (flow, ready) in flows.ready() {
+                ready.retain(|entry| {
+                    let is_there = seen.get(&entry.hint.id).is_some_and(|seen| seen.version == entry.hint.version);
                     if !is_there {
-                        self.in_memory.forget(*hint, *lane);
+                        self.in_memory.forget(entry);
+                        probes.wake(&flow.tenant);
                     }
                     is_there
                 });
@@ -151,8 +140,11 @@ impl Scheduler {
             let overdue = overdue.entry(destination.window.limits.kind.clone()).or_default();
             for removed in destination.window.observe(|id| seen.get(&id).copied(), now, &mut overdue.hints) {
                 match removed {
-                    Removed::Unsent(effect) => destination.give_back(effect),
-                    Removed::Finished(Outstanding { entry, .. }) => self.in_memory.forget(entry.hint, entry.lane),
+                    Removed::Unsent(effect) => destination.give_back(effect, &mut self.in_memory),
+                    Removed::Finished(effect) => {
+                        self.in_memory.forget(&effect.entry);
+                        destination.probes.wake(&effect.flow.tenant);
+                    }
                 }
             }
             overdue.out += destination.window.out();
@@ -164,7 +156,7 @@ impl Scheduler {
     pub fn pages(&mut self, now: Instant) -> (Vec<PageRequest>, Vec<i64>) {
         let (mut pages, mut skip) = (Vec::new(), Vec::new());
         for (_, destination) in self.active() {
-            destination.flows.pages(destination.window.room(now), &mut pages, &mut skip);
+            destination.flows.pages(&destination.window, now, &mut pages, &mut skip);
         }
         self.mark_lanes_dirty(skip.iter().copied());
         (pages, skip)
@@ -188,9 +180,7 @@ impl Scheduler {
                         _ => {}
                     }
                 }
-                None if self.in_memory.without_lane.insert((entry.hint.id, entry.hint.version)) => {
-                    flow.ready.push_back(entry)
-                }
+                None if self.in_memory.remember(&entry) => flow.ready.push_back(entry),
                 None => {}
             }
         }
@@ -209,9 +199,28 @@ impl Scheduler {
 
     pub fn add_heads(&mut self, heads: Vec<Head>, now: Instant) {
         for Head { flow, entry } in heads {
-            let lane = entry.lane;
-            if self.destination(flow.destination, now).flows.offer(&flow, entry) {
-                self.in_memory.lanes_with_head.extend(lane);
+            let (lane, (destination, in_memory)) = (entry.lane, self.destination(flow.destination, now));
+            if !destination.probes.wake(&flow.tenant) && destination.flows.offer(&flow, entry) {
+                in_memory.lanes_with_head.extend(lane);
+            }
+        }
+    }
+
+    /// The destinations and tenants for which an effect must be read to probe with.
+    pub fn probes(&mut self, now: Instant) -> Vec<(i32, Arc<str>)> {
+        let mut probes = Vec::new();
+        for id in &self.active {
+            let tenants = self.destinations.get_mut(id).map(|destination| destination.due_probes(*id, now));
+            probes.extend(tenants.into_iter().flatten().map(|tenant| (*id, tenant)));
+        }
+        probes
+    }
+
+    pub fn add_probes(&mut self, probes: Vec<Head>, now: Instant) {
+        for Head { flow, entry } in probes {
+            let (destination, in_memory) = self.destination(flow.destination, now);
+            if (!flow.again || destination.probes.allow_retry(&flow.tenant, now)) && in_memory.remember(&entry) {
+                destination.flows.join(&flow).ready.push_back(entry);
             }
         }
     }
@@ -221,21 +230,14 @@ impl Scheduler {
         let mut release = Release::default();
         let is_busy = self.active().map(|(_, destination)| destination.window.pace(now)).sum::<f64>() >= BUSY;
         self.active.retain(|id| {
-            let Some(Destination { flows, window }) = self.destinations.get_mut(id) else { return false };
-            let room = window.room(now);
-            if room > 0 && !flows.is_empty() {
+            let Some(destination) = self.destinations.get_mut(id) else { return false };
+            let Destination { flows, window, .. } = destination;
+            if !flows.is_empty() && window.room(now) > 0 {
                 let publish = release.publish.entry(window.limits.kind.clone()).or_default();
-                flows.serve(room, is_busy, now, |flow, entry| {
-                    let hint = entry.hint;
-                    let admitted = window.admit(flow, entry, now);
-                    admitted
-                        .map(|hint| publish.hints.push(hint))
-                        .map_err(|wait| release.defer.push((hint, wait)))
-                        .is_ok()
-                });
+                flows.serve(window, is_busy, now, &mut publish.hints, &mut release.defer);
                 publish.out += window.out();
             }
-            !flows.is_empty() || !window.is_empty()
+            !destination.is_idle()
         });
         release.publish.values_mut().for_each(Hints::interleave);
         release
@@ -243,14 +245,7 @@ impl Scheduler {
 
     /// When there is next something to do if nothing changes in the database.
     pub fn wake_at(&self, now: Instant) -> Option<Instant> {
-        let times = self.active().flat_map(|(_, destination)| {
-            let opens_at = if destination.window.room(now) > 0 { Some(now) } else { destination.window.opens_at(now) };
-            [
-                destination.check_at(),
-                opens_at.zip(destination.flows.ready_at(now)).map(|(opens, ready)| opens.max(ready)),
-            ]
-        });
-        times.flatten().min()
+        self.active().filter_map(|(_, destination)| destination.wake_at(now)).min()
     }
 
     /// How many effects, lanes and destinations are held here.
@@ -266,30 +261,9 @@ impl Scheduler {
         self.active.iter().map(|id| (*id, &self.destinations[id]))
     }
 
-    fn destination(&mut self, id: i32, now: Instant) -> &mut Destination {
+    fn destination(&mut self, id: i32, now: Instant) -> (&mut Destination, &mut InMemory) {
         self.active.insert(id);
-        self.destinations.entry(id).or_insert_with(|| Destination { flows: Flows::default(), window: Window::new(now) })
-    }
-}
-
-impl InMemory {
-    /// Lets go of an effect that has ended, or re-entered the queue under a new version.
-    fn forget(&mut self, hint: Hint, lane: Option<i64>) {
-        match lane {
-            Some(lane) => self.lanes_with_head.remove(&lane),
-            None => self.without_lane.remove(&(hint.id, hint.version)),
-        };
-        self.dirty_lanes.extend(lane);
-    }
-}
-
-impl Destination {
-    fn check_at(&self) -> Option<Instant> {
-        self.window.check_at(!self.flows.is_empty())
-    }
-
-    fn give_back(&mut self, effect: Outstanding) {
-        self.flows.join(&effect.flow).ready.push_front(effect.entry);
+        (self.destinations.entry(id).or_insert_with(|| Destination::new(now)), &mut self.in_memory)
     }
 }
 
@@ -299,8 +273,7 @@ mod tests {
 
     #[test]
     fn destinations_alternate_and_each_keeps_its_order() {
-        let hint =
-            |(destination, id)| Hint { key: uuid::Uuid::nil(), id, version: 0, destination, revision: 0, size: 0 };
+        let hint = |(destination, id)| Hint { id, destination, ..Hint::default() };
         let mut kind = Hints { hints: [(1, 3), (1, 1), (1, 2), (2, 4), (3, 5), (3, 6)].map(hint).into(), out: 0 };
         kind.interleave();
         assert_eq!(kind.hints.iter().map(|hint| hint.id).collect::<Vec<_>>(), [3, 4, 5, 1, 6, 2]);

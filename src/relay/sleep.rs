@@ -10,11 +10,12 @@ use anyhow::Result;
 use crate::db::feed::{Changes, Feed, SleepLock};
 
 const POLL: Duration = Duration::from_millis(1);
-/// While an app keeps an `enqueue` open, the relay cannot sleep.
-const SLOWEST_POLL: Duration = Duration::from_millis(16);
+/// While an app keeps an `enqueue` open, the relay cannot sleep. It slows down once this many polls have found nothing.
+const QUIET_POLLS: u32 = 1000;
+const SLOW_POLL: Duration = Duration::from_millis(16);
 
 pub enum Sleep {
-    /// Polls, less often after each poll that finds nothing.
+    /// `idle` counts the polls since one found anything.
     Polling {
         idle: u32,
     },
@@ -45,7 +46,7 @@ impl Sleep {
     /// Waits until there may be changes, and for `longest` at most.
     pub async fn wait(&mut self, feed: &mut Feed, longest: Duration) -> Result<()> {
         let patience = match self {
-            Self::Polling { idle } => (POLL * (1 + *idle / 4)).min(SLOWEST_POLL).min(longest),
+            Self::Polling { idle } => longest.min(if *idle < QUIET_POLLS { POLL } else { SLOW_POLL }),
             Self::Listening => longest,
             Self::JustLocked | Self::Notified => return Ok(()),
         };

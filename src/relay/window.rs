@@ -1,7 +1,12 @@
 //! One destination's effects between the relay and their end: how many may be out, and when to check their rows.
 
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashMap;
+
+use super::flows::BULK_EVERY;
 use super::rate::{Bucket, Recipients};
 use crate::db::feed::{Entry, FlowId, Limits, RowState};
 use crate::effect::Hint;
@@ -10,10 +15,15 @@ use crate::effect::Hint;
 const AHEAD: Duration = Duration::from_millis(250);
 const MOST_AHEAD: f64 = 4096.0;
 const CHECK_INTERVAL: std::ops::RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_millis(100);
+/// An effect that is outstanding for this long may hang. Then no tenant can keep the window from the others.
+const STALLED: Duration = Duration::from_millis(400);
 /// A hint that stays unclaimed for this long may be on a row that an app has locked.
 const SUSPECT: Duration = Duration::from_millis(500);
 /// After this long it may have been lost, by the broker or by a worker.
 const OVERDUE: Duration = Duration::from_secs(2);
+
+/// Makes [`Hint::share`]. It has a random key, so that nobody can choose a name that collides with another's.
+static SHARES: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 pub struct Window {
     pub limits: Limits,
@@ -26,6 +36,8 @@ pub struct Window {
     outstanding: Vec<Outstanding>,
     unclaimable: usize,
     claimed: usize,
+    /// How many each tenant has published or claimed. It is counted only while the window is [`STALLED`].
+    by_tenant: Option<FxHashMap<Arc<str>, usize>>,
     /// An exponential moving average of how many effects the destination finishes in [`AHEAD`], as of `checked_at`.
     drained: f64,
     checked_at: Instant,
@@ -67,6 +79,7 @@ impl Window {
             outstanding: Vec::new(),
             unclaimable: 0,
             claimed: 0,
+            by_tenant: None,
             drained: 0.0,
             checked_at: now,
         }
@@ -103,27 +116,53 @@ impl Window {
             return Vec::new();
         }
         self.limits = limits;
-        let withdrawn: Vec<_> =
-            self.outstanding.extract_if(.., |effect| closed && effect.stage == Stage::Published).collect();
+        if closed { self.withdraw(|_| true, now) } else { Vec::new() }
+    }
+
+    /// Takes out what is published and unclaimed, of the flows that are `wanted`.
+    pub fn withdraw(&mut self, wanted: impl Fn(&FlowId) -> bool, now: Instant) -> Vec<Outstanding> {
+        let is_withdrawn = |effect: &mut Outstanding| effect.stage == Stage::Published && wanted(&effect.flow);
+        let withdrawn: Vec<_> = self.outstanding.extract_if(.., is_withdrawn).collect();
         withdrawn.iter().for_each(|effect| self.confirm_tokens(&effect.entry, now));
+        self.by_tenant = None;
         withdrawn
     }
 
-    /// How many more may be published now.
+    /// How many each tenant has published or claimed.
+    pub fn count_by_tenant(&self) -> FxHashMap<Arc<str>, usize> {
+        let mut counts = FxHashMap::default();
+        for effect in self.outstanding.iter().filter(|effect| effect.stage != Stage::Unclaimable) {
+            *counts.entry(effect.flow.tenant.clone()).or_default() += 1;
+        }
+        counts
+    }
+
+    /// How many more may be published now. What a tenant has beyond its share takes no room from the others.
     pub fn room(&self, now: Instant) -> usize {
         if !self.is_open(now) {
             return 0;
         }
-        // More claims than `concurrency` mean more workers. One spare hint finds out whether there are.
-        let slots = self.claimed.max(self.limits.concurrency as usize);
-        let size = if self.limits.down { 1 } else { slots + 1 + self.drained_at(now).min(MOST_AHEAD) as usize };
+        let used = self.by_tenant.as_ref().map_or(self.out(), |by_tenant| {
+            let share = self.share(by_tenant.len(), now);
+            by_tenant.values().map(|out| share.min(*out)).sum()
+        });
         let tokens = self.bucket.as_ref().map_or(usize::MAX, |bucket| bucket.available(now));
-        size.saturating_sub(self.out()).min(tokens)
+        self.size(now).saturating_sub(used).min(tokens)
+    }
+
+    /// Whether this flow may use the [`room`](Self::room): past the window's size, only within its tenant's share.
+    pub fn has_room_for(&self, flow: &FlowId, now: Instant) -> bool {
+        let Some(by_tenant) = self.by_tenant.as_ref().filter(|_| self.out() >= self.size(now)) else { return true };
+        let share = match flow.bulk {
+            true => self.limits.concurrency as usize / BULK_EVERY as usize,
+            false => self.share(by_tenant.len(), now),
+        };
+        by_tenant.get(&flow.tenant).copied().unwrap_or(0) < share
     }
 
     /// Takes an entry in, and gives its hint, or else how long its recipients' rate puts it off.
     pub fn admit(&mut self, flow: &FlowId, mut entry: Entry, now: Instant) -> Result<Hint, Duration> {
-        entry.hint.revision = self.limits.revision;
+        (entry.hint.revision, entry.hint.share) = (self.limits.revision, SHARES.hash_one(&flow.tenant) as u32);
         let admitted = match (&mut self.recipients, &entry.recipients) {
             (Some(buckets), Some(recipients)) => {
                 buckets.take(flow, entry.hint.id, recipients, now).map(|()| entry.hint)
@@ -133,6 +172,9 @@ impl Window {
         match admitted {
             Ok(_) => self.bucket.iter_mut().for_each(|bucket| bucket.take(now)),
             Err(_) => self.unclaimable += 1,
+        }
+        if let (Ok(_), Some(by_tenant)) = (admitted, &mut self.by_tenant) {
+            *by_tenant.entry(flow.tenant.clone()).or_default() += 1;
         }
         if self.outstanding.is_empty() {
             (self.drained, self.checked_at) = (self.drained_at(now), now);
@@ -212,7 +254,22 @@ impl Window {
         }
         let count = |stage| self.outstanding.iter().filter(|effect| effect.stage == stage).count();
         (self.claimed, self.unclaimable) = (count(Stage::Claimed), count(Stage::Unclaimable));
+        let oldest = self.outstanding.iter().find(|effect| effect.stage != Stage::Unclaimable);
+        let is_stalled = !self.limits.down && oldest.is_some_and(|oldest| now - oldest.since >= STALLED);
+        self.by_tenant = is_stalled.then(|| self.count_by_tenant());
         removed
+    }
+
+    /// How many may be published or claimed.
+    fn size(&self, now: Instant) -> usize {
+        // More claims than `concurrency` mean more workers. One spare hint finds out whether there are.
+        let slots = self.claimed.max(self.limits.concurrency as usize);
+        if self.limits.down { 1 } else { slots + 1 + self.drained_at(now).min(MOST_AHEAD) as usize }
+    }
+
+    /// An equal part of the window for each of these tenants, and for one that has yet to come.
+    fn share(&self, tenants: usize, now: Instant) -> usize {
+        (self.size(now) / (tenants + 1)).max(1)
     }
 
     fn is_open(&self, now: Instant) -> bool {

@@ -22,20 +22,20 @@ begin
     alive := found;
     if not alive or ids = '{}' then
         return;
-    elsif not pg_try_advisory_xact_lock_shared(sendonce.lock_key('upgrade')) then
-        missed := array(select generate_subscripts(ids, 1));
-        return;
     end if;
 
     update sendonce.queue q
     set worker = worker, claim = token, claimed_at = now(),
         attempt = nullif(attempts -> (width_bucket(q.id, ids) - 1), 'null')
-    where q.id = any (ids) and q.version = versions[width_bucket(q.id, ids)]
+    where (select pg_try_advisory_xact_lock_shared(sendonce.lock_key('upgrade')))
+      and q.id = any (ids) and q.version = versions[width_bucket(q.id, ids)]
       and q.claim is null and q.txid is not null and coalesce(q.deadline > now(), true)
       and q.destination not in (
           select d.id from sendonce.destinations d
           where (d.paused_at is not null or d.wait_until is not null)
             and (d.paused_at is not null or d.wait_until > now()))
+      and (q.destination, q.tenant) not in (
+          select b.destination, b.tenant from sendonce.breakers b where b.wait_until > now())
       -- Only a row that somebody has touched can be locked, and testing costs as much as the claim itself.
       and (q.xmax = '0' or exists (select from sendonce.queue r where r.ctid = q.ctid for update skip locked));
     get diagnostics claimed = row_count;
@@ -51,25 +51,29 @@ end $$;
 
 -- The usual case, many at once: the first try sent every part. Gives the places of any that it left for `record`.
 create or replace function sendonce.record_sent(
-    ids bigint[], tokens bigint[], receipts jsonb, parts jsonb, destinations int[], out missed int[]
+    ids bigint[], tokens bigint[], receipts jsonb, parts jsonb, out missed int[]
 )
 language plpgsql as $$
 #variable_conflict use_variable
 declare
     ended int;
+    destinations int[];
+    tenants text[];
 begin
     with gone as (
         delete from sendonce.queue q
         where q.id = any (ids) and q.claim = tokens[width_bucket(q.id, ids)] and q.attempts = 0
         returning q.id, q.destination, q.version, q.tenant, q.keep_for, width_bucket(q.id, ids) - 1 as nth
+    ), stored as (
+        insert into sendonce.outcomes (
+            id, destination, version, attempts, logged, tenant, state, receipt, parts, erase_at)
+        select g.id, g.destination, g.version + 1, 1, false, g.tenant, 'sent', receipts -> g.nth,
+               nullif(parts -> g.nth, 'null'), now() + g.keep_for
+        from gone g
     )
-    insert into sendonce.outcomes (id, destination, version, attempts, logged, tenant, state, receipt, parts, erase_at)
-    select g.id, g.destination, g.version + 1, 1, false, g.tenant, 'sent', receipts -> g.nth,
-           nullif(parts -> g.nth, 'null'), now() + g.keep_for
-    from gone g;
-    get diagnostics ended = row_count;
-    -- A receipt from a lost claim may be older than an outage.
-    perform sendonce.mark_up(destinations) where ended > 0;
+    select count(*), array_agg(g.destination), array_agg(g.tenant) into ended, destinations, tenants from gone g;
+    -- Only these count: a receipt from a lost claim may be older than an outage.
+    perform sendonce.mark_up(destinations, tenants);
 
     if ended < cardinality(ids) then
         missed := array(select n from generate_subscripts(ids, 1) n where ids[n] = ids[n + 1] or not exists (
@@ -81,12 +85,12 @@ end $$;
 --
 -- A try counts in `attempts`. A setback leaves the part to be tried again, and starts the clock of `give_up_after`.
 create or replace function sendonce.read_results(results jsonb) returns table (
-    part int, outcome text, reason text, receipt jsonb, wait float8, everybody boolean, for_good boolean,
+    part int, outcome text, reason text, receipt jsonb, wait float8, for_good boolean,
     is_try boolean, is_setback boolean
 ) language sql immutable as $$
     select r.*, m.is_try, m.is_setback
     from jsonb_to_recordset(results)
-        r (part int, outcome text, reason text, receipt jsonb, wait float8, everybody boolean, for_good boolean),
+        r (part int, outcome text, reason text, receipt jsonb, wait float8, for_good boolean),
     lateral (select * from (values
         ('sent',      true,  false),
         ('refused',   true,  false),
@@ -180,7 +184,7 @@ begin
         q.deadline := least(q.deadline, now() + sendonce.patience(q, d));
         -- A broken destination is paced by its probes, and its effects should be ready when it mends.
         q.failures := coalesce(q.failures, 0) + (not seen.broken)::int;
-        backoff := case when seen.broken then 1 else least(2 ^ least(q.failures - 1, 12), 3600) end;
+        backoff := case when seen.broken then 1 else sendonce.backoff(q, d) end;
         backoff := backoff * (0.75 + random() / 2);
     elsif seen.sent then
         q.failures := null;
@@ -229,7 +233,8 @@ end $$;
 -- Records any attempt, and may be repeated. `token` is null if it ended before a claim. A null state asks for another
 -- call.
 create or replace function sendonce.record(
-    effect bigint, key uuid, version int, token bigint, attempt jsonb, results jsonb, out state text, out closed boolean
+    effect bigint, key uuid, version int, token bigint, attempt jsonb, results jsonb, signal text default null,
+    out state text, out closed boolean
 ) language plpgsql as $$
 #variable_conflict use_variable
 declare
@@ -240,7 +245,7 @@ begin
     select * into q from sendonce.queue r
     where r.id = effect and r.version = version and r.claim is not distinct from token for update skip locked;
     if found then
-        closed := sendonce.judge(q.destination, results, coalesce(q.failures, 0) = 0);
+        select j.results, j.closed into results, closed from sendonce.judge(q, signal, results) j;
         state := sendonce.conclude(q, attempt, results);
     elsif token is not null and exists (select from sendonce.queue r where r.id = effect and r.claim = token) then
         state := null;

@@ -10,6 +10,13 @@ language sql stable as $$
     where $1 is not null and d.id = f.id
 $$;
 
+-- Ends a pause, and any wait or probing too.
+create or replace function sendonce.resume_destination(id int) returns void language sql as $$
+    update sendonce.destinations d
+    set paused_for = paused_for + coalesce(now() - paused_at, '0'), paused_at = null, gone = false where d.id = $1;
+    select sendonce.reset_breakers($1);
+$$;
+
 -- The relay follows destinations as it follows the queue.
 create or replace function sendonce.destination_changed() returns trigger language plpgsql as $$
 begin
@@ -50,7 +57,9 @@ begin
     update sendonce.destinations d
     set concurrency = concurrency, rate = rate, rate_per_recipient = rate_per_recipient, give_up_after = give_up_after,
         recovers = recovers, edits = edits, revision = d.revision + 1, removed = false,
-        strikes = 0, down_since = null, wait_until = null, error = null
+        -- New settings end a pause that the old receiver asked for, but not an operator's.
+        gone = false, paused_at = case when not d.gone then d.paused_at end,
+        paused_for = d.paused_for + case when d.gone then now() - d.paused_at else '0' end
     where d.id = old.id returning d.id into target;
     if not found then
         insert into sendonce.destinations as d (
@@ -58,6 +67,7 @@ begin
         values (name, tenant, kind, family, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits)
         returning d.id into target;
     end if;
+    perform sendonce.reset_breakers(target);
     update sendonce.destinations d set removed_while_paused = false
     where d.tenant = tenant and d.name = name and d.removed_while_paused;
     if found then
@@ -77,30 +87,31 @@ create or replace function sendonce.remove_destination_for(tenant text, name tex
 returns int language plpgsql as $$
 #variable_conflict use_variable
 declare
-    gone sendonce.destinations;
+    removing sendonce.destinations;
     q sendonce.queue;
     ended int;
 begin
     update sendonce.destinations d
     set removed = true, revision = d.revision + 1, rate = null, rate_per_recipient = null,
-        removed_while_paused = d.paused_at is not null, paused_at = null,
-        paused_for = d.paused_for + coalesce(now() - d.paused_at, '0'),
-        strikes = 0, down_since = null, wait_until = null, error = null
-    where d.name = name and d.tenant is not distinct from tenant and not d.removed and not again returning * into gone;
+        removed_while_paused = d.paused_at is not null and not d.gone, paused_at = null, gone = false,
+        paused_for = d.paused_for + coalesce(now() - d.paused_at, '0')
+    where d.name = name and d.tenant is not distinct from tenant and not d.removed and not again returning * into removing;
     if found then
-        delete from sendonce.sealed_settings where destination = gone.id;
+        delete from sendonce.sealed_settings where destination = removing.id;
+        perform sendonce.reset_breakers(removing.id);
         ended := 0;
     end if;
-    for gone in
+    for removing in
         select * from sendonce.destinations d where d.name = name and d.tenant is not distinct from tenant and d.removed
     loop
         for q in
-            select * from sendonce.queue where destination = gone.id and claim is null limit 5000 - coalesce(ended, 0)
+            select * from sendonce.queue where destination = removing.id and claim is null limit 5000 - coalesce(ended, 0)
             for update skip locked
         loop
             -- What nobody approved must not become something that `retry` would send.
             perform sendonce.settle(
-                sendonce.abandon(q, sendonce.was_removed(gone)), case when q.due_at = 'infinity' then 'cancelled' end);
+                sendonce.abandon(q, sendonce.was_removed(removing)),
+                case when q.due_at = 'infinity' then 'cancelled' end);
             ended := coalesce(ended, 0) + 1;
         end loop;
     end loop;

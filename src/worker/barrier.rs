@@ -38,8 +38,11 @@ pub async fn pass(
     let prepared = match parts.is_empty() {
         true => Ok(Prepared::Stopped(Outcome::Unsent)),
         false => {
-            stop.run_until_cancelled(timeout(patience.min(LONGEST_PREPARE), destination.sender.prepare(&parcel)))
-                .await?
+            let prepare = async {
+                let prepared = AssertUnwindSafe(destination.sender.prepare(&parcel)).catch_unwind().await;
+                prepared.unwrap_or_else(|_| Prepared::Stopped(Outcome::Refused("the sender panicked".into())))
+            };
+            stop.run_until_cancelled(timeout(patience.min(LONGEST_PREPARE), prepare)).await?
         }
     };
     let ready = match prepared.unwrap_or_else(|_| Prepared::Stopped(Outcome::Broken("timed out before sending".into())))

@@ -4,15 +4,15 @@
 //! one step, so it does not matter how far an earlier attempt got, or with which text.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use serde_json::value::{RawValue, to_raw_value};
 use uuid::Uuid;
 
-use super::plan::{Plan, render};
+use super::plan::Plan;
+use super::render::Renderer;
 use crate::db::attempts::{Change, Piece, Sort, Step};
 use crate::effect::{Part, PartState, fingerprint, piece_key};
-use crate::kinds::{Action, Destination, Message, Rendered, chat};
+use crate::kinds::{Action, Message, Rendered, chat};
 
 /// A piece of the message, and which of the rendered payloads belongs there. With none, it must go.
 type Row = (Piece, Option<usize>);
@@ -20,10 +20,11 @@ type Row = (Piece, Option<usize>);
 /// Fills in the plan's next step, and gives the parts as it has laid them out.
 pub async fn pack(
     plan: &mut Plan,
-    destination: &Arc<Destination>,
+    renderer: &Renderer<'_>,
     change: Change,
     message: Message,
 ) -> Result<Vec<Part>, String> {
+    let destination = renderer.destination;
     let (message, payloads) = match change.sort {
         _ if !destination.sender.edits() => {
             return Err(format!("a {} destination cannot edit or delete a message", destination.kind.name));
@@ -32,7 +33,7 @@ pub async fn pack(
         Sort::Delete => (message, Vec::new()),
         Sort::Draft | Sort::Text => {
             let message = if change.sort == Sort::Draft { chat::draft(&message)? } else { message };
-            (message.clone(), pieces(destination, message).await?)
+            (message.clone(), pieces(renderer, message).await?)
         }
     };
     let mut rows = lay_out(change.parts, &payloads, change.sort);
@@ -57,7 +58,7 @@ pub async fn pack(
             (None, number) => {
                 // An unanswered post may have had another text, and a provider that dedupes keeps the first.
                 shows = shows.filter(|_| piece.file || piece.part.state != PartState::Checking);
-                pack_post(plan, destination, piece, (part, number), &message).await?;
+                pack_post(plan, renderer, piece, (part, number), &message).await?;
                 "post"
             }
         };
@@ -110,7 +111,7 @@ fn next_step(rows: &[Row]) -> Option<usize> {
 /// A text may shrink and grow again, so a later piece gets a new key each time, unless its last post went unanswered.
 async fn pack_post(
     plan: &mut Plan,
-    destination: &Arc<Destination>,
+    renderer: &Renderer<'_>,
     piece: &mut Piece,
     (part, number): (usize, Option<usize>),
     message: &Message,
@@ -121,16 +122,16 @@ async fn pack_post(
     plan.parcel.key = piece_key(base, number.unwrap_or(part));
     // A payload may hold its key, so it is rendered again under that.
     let payload = match number {
-        Some(number) => pieces(destination, Message { key: base, ..message.clone() }).await?.swap_remove(number),
+        Some(number) => pieces(renderer, Message { key: base, ..message.clone() }).await?.swap_remove(number),
         // The text no longer reaches this far. Only the provider's answer gives the id by which to delete the piece.
-        None => pieces(destination, placeholder(message, plan.parcel.key)?).await?.swap_remove(0),
+        None => pieces(renderer, placeholder(message, plan.parcel.key)?).await?.swap_remove(0),
     };
     plan.parcel.payload = payload.into();
     Ok(())
 }
 
-async fn pieces(destination: &Arc<Destination>, message: Message) -> Result<Vec<String>, String> {
-    match render(destination, message).await? {
+async fn pieces(renderer: &Renderer<'_>, message: Message) -> Result<Vec<String>, String> {
+    match renderer.render(message).await? {
         Rendered::Whole(payload) => Ok(vec![String::from_utf8_lossy(&payload).into_owned()]),
         Rendered::Pieces(pieces) if !pieces.is_empty() => Ok(pieces),
         _ => Err("only a chat message can be changed".into()),

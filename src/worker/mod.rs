@@ -1,12 +1,16 @@
 //! The worker takes hints from the broker, and each effect through the barrier.
 
 mod barrier;
+mod budget;
 mod change;
+mod fair;
 mod halving;
 mod lease;
 mod outlets;
 mod plan;
+mod probe;
 mod record;
+mod render;
 mod store;
 
 use std::sync::{Arc, Mutex};
@@ -21,15 +25,17 @@ use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
 use crate::broker::{Broker, Trip};
-use crate::db::attempts::{AttemptRecord, Loaded, PartResult};
+use crate::db::attempts::{AttemptRecord, Loaded, PartResult, Signal};
 use crate::db::{Database, Session};
-use crate::effect::Hint;
+use crate::effect::{Hint, Outcome};
 use crate::kinds::{Destination, Own};
 use crate::reconnect::Reconnect;
 use crate::telemetry::health::{self, Standing};
 use crate::telemetry::traces::Span;
+use budget::Budget;
 use outlets::{Outlet, Outlets};
 use plan::Plan;
+use render::Renderer;
 use store::Store;
 
 /// Hints beyond this are dropped, which never blocks the queue. The relay publishes them again.
@@ -42,12 +48,15 @@ pub struct Worker {
     pub destinations: Vec<Destination>,
     pub own: Own,
     pub shutdown_timeout: Duration,
+    /// In bytes.
+    pub memory: usize,
 }
 
 /// What the effects' tasks share.
 struct Shared {
     store: Store,
     outlets: Outlets,
+    budget: Budget,
     /// The hints in hand, by id and version.
     in_hand: Mutex<FxHashMap<(i64, i32), Uuid>>,
     stopping: CancellationToken,
@@ -56,21 +65,24 @@ struct Shared {
 impl Worker {
     /// Runs until `stop`, and then finishes and records the sends in flight.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let mut loops = JoinSet::new();
+        let (mut loops, session) = (JoinSet::new(), || Session::new(&self.database, Duration::from_secs(5)));
         let shared = Arc::new(Shared {
+            budget: Budget::new(self.memory)?,
             store: Store::open(&self.database, &self.name, &mut loops),
-            outlets: Outlets::new(self.destinations, self.own, Session::new(&self.database, Duration::from_secs(5))),
+            outlets: Outlets::new(self.destinations, self.own, session()),
             in_hand: Mutex::default(),
             stopping: CancellationToken::new(),
         });
         let tasks = TaskTracker::new();
         let result = tokio::select! {
             () = stop => Ok(()),
+            () = shared.outlets.tend(session()) => Ok(()),
             error = consume(&self.broker, &self.name, &shared, &tasks) => Err(error),
         };
 
         shared.stopping.cancel();
         shared.outlets.shut();
+        shared.budget.close();
         tasks.close();
         if timeout(self.shutdown_timeout, tasks.wait()).await.is_err() {
             for key in shared.in_hand.lock().unwrap().values() {
@@ -119,25 +131,36 @@ async fn consume(broker: &Broker, name: &str, shared: &Arc<Shared>, tasks: &Task
 impl Shared {
     /// Waits for memory, the message and a slot, and then makes one attempt.
     async fn handle(&self, hint: Hint, trip: &Trip) -> Option<()> {
-        let opening = self.outlets.find(&hint);
+        let arrived_at = Instant::now();
+        let opening = self.outlets.find(hint.destination, hint.revision, arrived_at);
         let outlet = self.outlets.open(&opening, hint.destination).await?;
-        let closings = outlet.closings();
-        let _memory = outlet.memory(&hint).await?;
-        let read_at = Instant::now();
-        let effect = self.store.load(hint).await?;
-        let slot = outlet.slot().await?;
-        if outlet.closings() != closings {
+        let load = async || Some((Instant::now(), self.store.load(hint).await?));
+
+        let large = self.budget.large_message(&hint).await?;
+        let read_ahead = self.budget.read_ahead(&hint);
+        let loaded = if read_ahead.is_some() { Some(load().await?) } else { None };
+        let slot = outlet.slot(&hint).await?;
+        let send = self.budget.send(&hint).await?;
+        drop(read_ahead);
+        if outlet.has_closed(&hint, arrived_at) {
             return None;
         }
+        let (read_at, effect) = match loaded {
+            Some(loaded) => loaded,
+            None => Box::pin(load()).await?,
+        };
 
         // Boxed, because thousands of tasks wait above and only a few are here.
         let plain = effect.plain;
         let record = Box::pin(self.attempt(outlet, hint, effect, read_at, trip)).await?;
+        drop((send, large));
+        let signal = record.signal().inspect(|signal| outlet.gate.note(*signal));
         // A failure keeps its slot until it is recorded, since it may close the destination to the next in line.
         let _slot = (!record.went_well()).then_some(slot);
         let name = outlet.destination.as_ref().map_or("", |destination| &destination.name);
         if record::record(&self.store, name, record, plain).await {
-            outlet.close();
+            let concerns_all = matches!(signal, Some(Signal::Gone | Signal::Broken | Signal::Wait));
+            outlet.close((!concerns_all).then_some(hint.share));
         }
         Some(())
     }
@@ -160,8 +183,14 @@ impl Shared {
                     .take()
                     .and_then(|app| Span::start(app, trip, hint.key, destination).map(Box::new));
 
-                let mut plan =
-                    self.stopping.run_until_cancelled(Plan::new(destination, &hint, effect, read_at)).await?;
+                let renderer = Renderer { destination, hint: &hint, budget: &self.budget };
+                let mut plan = self.stopping.run_until_cancelled(Plan::new(&renderer, effect, read_at)).await?;
+                if !plan.parts.is_empty()
+                    && outlet.gate.needs_probe(began)
+                    && let Err(reason) = self.stopping.run_until_cancelled(Box::pin(probe::probe(destination))).await?
+                {
+                    plan.end(Outcome::Broken(reason));
+                }
                 plan.parcel.traceparent = span.as_ref().and_then(|span| span.traceparent());
                 let record = barrier::pass(&self.store, destination, hint, plan, &self.stopping).await?;
 

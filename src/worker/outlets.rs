@@ -1,12 +1,16 @@
-//! Destinations as a worker holds them: each with its own slots and memory, so that none can hold up another.
+//! Destinations as a worker holds them: each with its own slots, so that none can hold up another.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
+use anyhow::Result;
+use futures_util::future::join_all;
 use rustc_hash::FxHashMap;
-use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
+use tokio::sync::OnceCell;
 
+use super::fair::{FairSemaphore, Permit};
+use super::probe::{self, ProbeGate};
 use crate::batch::{self, Batcher, Batches};
 use crate::db::destinations::Stored;
 use crate::db::{self, Session};
@@ -14,51 +18,68 @@ use crate::effect::{Family, Hint, Outcome};
 use crate::kinds::{Destination, Own};
 use crate::telemetry::metrics::{Meter, Place};
 
-/// How much of one destination's messages may be in memory.
-const BYTES: u32 = 32 << 20;
+const TEND_EVERY: Duration = Duration::from_secs(5);
+/// An outlet that nothing has used for this long is dropped, with its connections and its tenant's settings.
+const IDLE: Duration = Duration::from_secs(300);
+/// Where more than this many are open, idle means unused since they were last tended.
+const MANY: usize = 2048;
 
 pub struct Outlet {
     /// Or the outcome of every attempt, if this worker cannot send there.
     pub destination: Result<Arc<Destination>, Outcome>,
     pub meter: Option<Meter>,
+    pub gate: ProbeGate,
     /// As the database had it. A hint's may be from before a restore.
     revision: i32,
-    slots: Semaphore,
-    bytes: Semaphore,
-    closings: AtomicU64,
+    slots: FairSemaphore,
+    /// When it last closed to a tenant's share, or under `None` to all.
+    closed_at: Mutex<FxHashMap<Option<u32>, Instant>>,
 }
 
 impl Outlet {
-    fn new(destination: Result<Arc<Destination>, Outcome>, meter: Option<Meter>, revision: i32) -> Self {
-        let slots = Semaphore::new(destination.as_ref().map_or(1, |destination| destination.policy.concurrency));
-        Self { destination, meter, revision, slots, bytes: Semaphore::new(BYTES as usize), closings: AtomicU64::new(0) }
+    fn new(destination: Result<Arc<Destination>, Outcome>, meter: Option<Meter>, stored: &Stored) -> Self {
+        let slots = destination.as_ref().map_or(1, |destination| destination.policy.concurrency);
+        // One slot in eight is kept for other tenants, so that one tenant's hung sends cannot take them all.
+        let reserve = if stored.has_many_tenants { (slots / 8).min(4) } else { 0 };
+        Self {
+            destination,
+            meter,
+            gate: ProbeGate::new(stored.is_unanswered),
+            revision: stored.revision,
+            slots: FairSemaphore::new(slots, reserve),
+            closed_at: Mutex::default(),
+        }
     }
 
-    pub async fn memory(&self, hint: &Hint) -> Option<SemaphorePermit<'_>> {
-        self.bytes.acquire_many(hint.size.unsigned_abs().min(BYTES)).await.ok()
+    pub async fn slot(&self, hint: &Hint) -> Option<Permit> {
+        self.slots.acquire(hint.share, 1).await
     }
 
-    pub async fn slot(&self) -> Option<SemaphorePermit<'_>> {
-        self.slots.acquire().await.ok()
+    /// Notes that a breaker has opened or a wait has begun, for one tenant's share or for all.
+    pub fn close(&self, share: Option<u32>) {
+        self.closed_at.lock().unwrap().insert(share, Instant::now());
     }
 
-    /// Counts the times that the destination was found down or was told to wait. Hints from before are dropped.
-    pub fn closings(&self) -> u64 {
-        self.closings.load(Ordering::Relaxed)
-    }
-
-    pub fn close(&self) {
-        self.closings.fetch_add(1, Ordering::Relaxed);
+    /// Whether it has closed to a hint since that arrived. The relay then publishes it again when it may go.
+    pub fn has_closed(&self, hint: &Hint, arrived_at: Instant) -> bool {
+        let closed_at = self.closed_at.lock().unwrap();
+        [None, Some(hint.share)].iter().any(|share| closed_at.get(share).is_some_and(|at| *at >= arrived_at))
     }
 }
 
 /// An outlet, once the database has said what it is.
 pub type Opening = Arc<OnceCell<Outlet>>;
 
+struct Open {
+    opening: Opening,
+    /// The revision of the hint that asked for it.
+    revision: i32,
+    used_at: Instant,
+}
+
 pub struct Outlets {
     shared: HashMap<String, Arc<Destination>>,
-    /// By id, with the revision of the hint that asked for it.
-    open: Mutex<FxHashMap<i32, (i32, Opening)>>,
+    open: Mutex<FxHashMap<i32, Open>>,
     own: Own,
     stored: Batcher<i32, Arc<Stored>>,
 }
@@ -71,21 +92,53 @@ impl Outlets {
         Self { shared, open: Mutex::default(), own, stored }
     }
 
-    pub fn find(&self, hint: &Hint) -> Opening {
+    pub fn find(&self, id: i32, revision: i32, now: Instant) -> Opening {
+        let new = || Open { opening: Opening::default(), revision, used_at: now };
         let mut open = self.open.lock().unwrap();
-        let (asked, opening) = open.entry(hint.destination).or_insert_with(|| (hint.revision, Opening::default()));
-        if opening.get().map_or(hint.revision != *asked, |outlet| hint.revision > outlet.revision) {
-            (*asked, *opening) = (hint.revision, Opening::default());
+        let open = open.entry(id).or_insert_with(new);
+        if open.opening.get().map_or(revision != open.revision, |outlet| revision > outlet.revision) {
+            *open = new();
         }
-        opening.clone()
+        open.used_at = now;
+        open.opening.clone()
     }
 
-    /// Sends away the tasks that wait for memory or a slot.
+    /// Sends away the tasks that wait for a slot.
     pub fn shut(&self) {
-        for outlet in self.open.lock().unwrap().values().filter_map(|(_, opening)| opening.get()) {
-            outlet.bytes.close();
+        for outlet in self.open.lock().unwrap().values().filter_map(|open| open.opening.get()) {
             outlet.slots.close();
         }
+    }
+
+    /// Drops idle outlets, and probes the destinations that are down and have no backlog, for ever.
+    pub async fn tend(&self, mut session: Session) {
+        loop {
+            tokio::time::sleep(TEND_EVERY).await;
+            self.drop_idle();
+            if let Err(error) = self.probe_unprobed(&mut session).await {
+                tracing::debug!("cannot probe the destinations that are down: {error:#}");
+            }
+        }
+    }
+
+    fn drop_idle(&self) {
+        let mut open = self.open.lock().unwrap();
+        let idle = if open.len() > MANY { TEND_EVERY } else { IDLE };
+        // Each task holds its outlet's opening.
+        open.retain(|_, open| Arc::strong_count(&open.opening) > 1 || open.used_at.elapsed() < idle);
+    }
+
+    async fn probe_unprobed(&self, session: &mut Session) -> Result<()> {
+        let probe = async |(id, revision)| {
+            let opening = self.find(id, revision, Instant::now());
+            let destination = self.open(&opening, id).await?.destination.as_ref().ok()?;
+            probe::is_mended(destination).await.then_some(id)
+        };
+        let unprobed = db::destinations::unprobed(session).await?;
+        for id in join_all(unprobed.into_iter().map(|one| probe(one))).await.into_iter().flatten() {
+            db::destinations::mark_reachable(session, id).await?;
+        }
+        Ok(())
     }
 
     /// `None` if the database is away or has no such destination.
@@ -108,7 +161,7 @@ impl Outlets {
             let shared = self.shared.get(&destination.name).filter(|shared| Arc::ptr_eq(shared, destination));
             Meter::new(&Place::new(shared.map(|shared| shared.name.as_str()), destination.kind.name))
         });
-        Outlet::new(destination, meter, stored.revision)
+        Outlet::new(destination, meter, stored)
     }
 
     fn destination(

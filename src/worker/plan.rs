@@ -1,13 +1,14 @@
 //! The barrier's check: which parts of an effect may be sent now, and in what form.
 
-use std::sync::Arc;
+use std::panic::AssertUnwindSafe;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
+use futures_util::FutureExt;
 
 use super::change;
-use super::store::LARGE;
+use super::render::Renderer;
 use crate::db::attempts::{Attempt, Loaded, PartResult};
 use crate::effect::{Hint, Outcome, Part, PartState, fingerprint, piece_key};
 use crate::kinds::{Destination, Family, Message, Parcel, Recovery, Rendered};
@@ -31,7 +32,8 @@ pub struct Plan {
 
 impl Plan {
     /// `read_at` is a moment before the effect was loaded.
-    pub async fn new(destination: &Arc<Destination>, hint: &Hint, effect: Loaded, read_at: Instant) -> Self {
+    pub async fn new(renderer: &Renderer<'_>, effect: Loaded, read_at: Instant) -> Self {
+        let Renderer { destination, hint, budget } = renderer;
         let mut plan = Self::default();
         let mut stored = effect.parts.map(|parts| parts.0).unwrap_or_default();
         let message = Message { key: hint.key, created_at: effect.created_at, json: effect.message.into() };
@@ -40,14 +42,14 @@ impl Plan {
         }
         let packed = match (effect.change, effect.pieces) {
             (Some(change), _) => {
-                Box::pin(change::pack(&mut plan, destination, change.0, message)).await.map(|parts| stored = parts)
+                Box::pin(change::pack(&mut plan, renderer, change.0, message)).await.map(|parts| stored = parts)
             }
             (None, Some(pieces)) => plan.pack(hint, Rendered::Pieces(pieces), &stored),
-            (None, None) => render(destination, message).await.and_then(|split| plan.pack(hint, split, &stored)),
+            (None, None) => renderer.render(message).await.and_then(|split| plan.pack(hint, split, &stored)),
         };
         if let Err(reason) = packed {
-            plan.parts = open_parts(&stored).collect();
-            plan.end(Outcome::Refused(reason));
+            let refuse = |part| PartResult::without_signal(part, Outcome::Refused(reason.clone()));
+            (plan.parts, plan.results) = (Vec::new(), open_parts(&stored).map(refuse).collect());
             return plan;
         }
 
@@ -57,7 +59,12 @@ impl Plan {
         if unknown.is_none() && !matches!(destination.sender.recovery(), Recovery::Dedupe(_)) {
             return plan;
         }
-        let recovering = plan.recover(destination, unknown, effect.now, read_at);
+        let _pages = if destination.sender.recovery() == Recovery::Lookup { budget.look_up(hint).await } else { None };
+        let recovering = async {
+            let recovered =
+                AssertUnwindSafe(plan.recover(destination, unknown, effect.now, read_at)).catch_unwind().await;
+            recovered.unwrap_or_else(|_| Err(Outcome::Refused("the sender panicked".into())))
+        };
         match Box::pin(tokio::time::timeout(destination.policy.timeout, recovering))
             .await
             .unwrap_or_else(|_| Err(Outcome::Retry("the provider did not answer a query in time".into())))
@@ -70,7 +77,7 @@ impl Plan {
     }
 
     /// Gives every part that is left the same outcome.
-    fn end(&mut self, outcome: Outcome) {
+    pub fn end(&mut self, outcome: Outcome) {
         self.results.extend(PartResult::each(&self.parts, outcome));
         self.parts.clear();
     }
@@ -175,13 +182,4 @@ impl Plan {
 fn open_parts(stored: &[Part]) -> impl Iterator<Item = usize> {
     let is_open = |part: &Part| matches!(part.state, PartState::Pending | PartState::Checking);
     (0..stored.len().max(1)).filter(move |part| stored.get(*part).is_none_or(is_open))
-}
-
-pub async fn render(destination: &Arc<Destination>, message: Message) -> Result<Rendered, String> {
-    if message.json.len() <= LARGE as usize {
-        return destination.sender.render(&message);
-    }
-    let destination = destination.clone();
-    let rendering = tokio::task::spawn_blocking(move || destination.sender.render(&message));
-    rendering.await.unwrap_or_else(|_| Err("the message could not be rendered".into()))
 }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use chrono::{DateTime, Utc};
-use rustc_hash::FxHashSet;
 use sqlx::FromRow;
 use sqlx::postgres::PgRow;
 use sqlx::types::Json;
@@ -15,7 +14,7 @@ use sqlx::types::Json;
 use super::session::{Columns, Session, column};
 use crate::effect::{Hint, Part};
 pub use change::{Change, Piece, Sort, Step};
-pub use record::{Attempt, AttemptRecord, PartResult, Verdict};
+pub use record::{Attempt, AttemptRecord, PartResult, Signal, Verdict};
 
 /// An effect that was still waiting, at the hint's version, when it was read.
 pub struct Loaded {
@@ -62,7 +61,7 @@ pub struct ClaimRequest {
 pub struct Recorded {
     /// `None` if somebody had the row locked, so that the record must be made again.
     pub state: Option<String>,
-    /// Whether the destination now takes no sends.
+    /// Whether the destination now takes no sends, from this tenant or from all.
     pub closed: bool,
 }
 
@@ -115,13 +114,11 @@ pub async fn claim(session: &mut Session, this: &Try, requests: &[ClaimRequest])
 /// Gives whether it ended each.
 pub async fn record_sent(session: &mut Session, sent: &[Arc<AttemptRecord>]) -> Result<Vec<bool>> {
     let batch = Batch::new(sent, |sent| sent.hint);
-    let destinations: FxHashSet<_> = sent.iter().map(|sent| sent.hint.destination).collect();
-    let statement = sqlx::query("select sendonce.record_sent($1, $2, $3, $4, $5)")
+    let statement = sqlx::query("select sendonce.record_sent($1, $2, $3, $4)")
         .bind(batch.column(|sent| sent.hint.id))
         .bind(batch.column(|sent| sent.token))
         .bind(batch.sparse(|sent| sent.receipt()))
-        .bind(batch.sparse(|sent| sent.sent_parts()))
-        .bind(Vec::from_iter(destinations));
+        .bind(batch.sparse(|sent| sent.sent_parts()));
     Ok(batch.done(session.row::<(_,)>(statement).await?.0))
 }
 
@@ -132,10 +129,10 @@ pub async fn record(session: &mut Session, records: &[Arc<AttemptRecord>]) -> Re
     let statement = sqlx::query(
         "select r.state, r.closed
          from (select * from unnest($1::int8[], $2::int4[], $3::int8[], $4::jsonb[], $5::jsonb[], $6::int4[],
-                                    $7::uuid[])
-                   with ordinality a (id, version, token, attempt, results, destination, key, nth)
+                                    $7::uuid[], $8::jsonb[])
+                   with ordinality a (id, version, token, attempt, results, destination, key, signal, nth)
                order by destination offset 0) a,
-              sendonce.record(a.id, a.key, a.version, a.token, a.attempt, a.results) r
+              sendonce.record(a.id, a.key, a.version, a.token, a.attempt, a.results, a.signal #>> '{}') r
          order by a.nth",
     )
     .bind(column(records, |record| record.hint.id))
@@ -144,7 +141,8 @@ pub async fn record(session: &mut Session, records: &[Arc<AttemptRecord>]) -> Re
     .bind(column(records, |record| record.attempt.as_deref().map(Json)))
     .bind(column(records, |record| Json(&record.results)))
     .bind(column(records, |record| record.hint.destination))
-    .bind(column(records, |record| record.hint.key));
+    .bind(column(records, |record| record.hint.key))
+    .bind(column(records, |record| Json(record.signal())));
     session.rows(statement).await
 }
 

@@ -21,6 +21,10 @@ impl AttemptRecord {
         self.results.iter().all(|result| result.receipt.is_some())
     }
 
+    pub fn signal(&self) -> Option<Signal> {
+        self.results.iter().filter_map(|result| result.signal).min()
+    }
+
     /// Whether a first try has left nothing more to do.
     pub fn sent_every_part(&self) -> bool {
         let parts = self.attempt.as_ref().and_then(|attempt| attempt.names.as_ref().or(attempt.pieces.as_ref()));
@@ -99,6 +103,40 @@ pub enum Verdict {
     Unsent,
 }
 
+/// What an outcome says to the circuit breakers. Where an attempt's parts differ, the first in this order counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Signal {
+    Sent,
+    Gone,
+    Broken,
+    /// The provider asked everybody to wait.
+    Wait,
+    Unanswered,
+    /// A refusal that blames nobody.
+    Refused,
+    /// A failure for now.
+    Failed,
+    /// The provider can be reached, and blames this message or its recipient.
+    Answered,
+}
+
+impl Signal {
+    fn of(outcome: &Outcome) -> Option<Self> {
+        Some(match outcome {
+            Outcome::Sent(_) => Self::Sent,
+            Outcome::Gone(_) => Self::Gone,
+            Outcome::Broken(_) => Self::Broken,
+            Outcome::Wait { scope: Scope::Destination, .. } => Self::Wait,
+            Outcome::Unknown(_) | Outcome::InDoubt(_) => Self::Unanswered,
+            Outcome::Refused(_) => Self::Refused,
+            Outcome::Retry(_) | Outcome::RetryAfter { .. } => Self::Failed,
+            Outcome::Undeliverable(_) => Self::Answered,
+            Outcome::Wait { scope: Scope::Effect, .. } | Outcome::Unsent => return None,
+        })
+    }
+}
+
 /// What became of one part, in the form that `sendonce.record` reads.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct PartResult {
@@ -107,12 +145,17 @@ pub struct PartResult {
     pub reason: Option<String>,
     pub receipt: Option<Receipt>,
     wait: Option<f64>,
-    everybody: bool,
+    signal: Option<Signal>,
     for_good: bool,
 }
 
 impl PartResult {
     pub fn new(part: usize, outcome: Outcome) -> Self {
+        Self { signal: Signal::of(&outcome), ..Self::without_signal(part, outcome) }
+    }
+
+    /// For an outcome in which the provider had no say, such as a message that cannot be rendered.
+    pub fn without_signal(part: usize, outcome: Outcome) -> Self {
         const LONGEST_WAIT: f64 = 31.0 * 86_400.0;
         let seconds = |wait: std::time::Duration| Some(wait.as_secs_f64().clamp(0.01, LONGEST_WAIT));
         let failed =
@@ -131,9 +174,7 @@ impl PartResult {
             Outcome::Unknown(reason) => failed(Verdict::Unknown, reason),
             Outcome::InDoubt(reason) => Self { for_good: true, ..failed(Verdict::Unknown, reason) },
             Outcome::Unsent => Self { part, outcome: Verdict::Unsent, ..Self::default() },
-            Outcome::Wait { reason, wait, scope } => {
-                Self { wait: seconds(wait), everybody: scope == Scope::Destination, ..failed(Verdict::Wait, reason) }
-            }
+            Outcome::Wait { reason, wait, .. } => Self { wait: seconds(wait), ..failed(Verdict::Wait, reason) },
         }
     }
 

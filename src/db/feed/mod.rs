@@ -6,6 +6,7 @@
 mod rows;
 mod snapshot;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,7 +17,7 @@ use super::session::{Statement, column};
 use super::{Database, DbError, LEASE};
 use crate::effect::Hint;
 use rows::PageEntry;
-pub use rows::{Changes, Cursor, Ending, Entry, FlowId, Head, Limits, PageRequest, RowState};
+pub use rows::{Breaker, Changes, Cursor, Ending, Entry, FlowId, Head, Limits, PageRequest, RowState};
 use snapshot::Snapshot;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -75,51 +76,66 @@ impl Feed {
         );
         let flows = self.rows(flows).await?.into_iter().map(|flow| (flow, 0)).collect();
         let destinations = self.destinations().await?;
+        let open = sqlx::query(
+            "select destination, tenant, greatest(extract(epoch from wait_until - now()), 0)::float8 as wait
+             from sendonce.breakers where wait_until is not null",
+        );
+        let breakers = self.rows(open).await?;
         self.seen = Snapshot::parse(&snapshot)?;
-        Ok(Some(Changes { flows, destinations, reviews: false }))
+        Ok(Some(Changes { flows, destinations, breakers, reviews: false }))
     }
 
     /// Finds what became ready between two snapshots, and says whether the sleep lock was got.
     pub async fn changes(&mut self, lock: SleepLock) -> Result<(Changes, bool)> {
         type Row = (String, bool, bool, bool, Option<i32>, Option<String>, Option<bool>, Option<bool>, Option<i64>);
         // - `materialized` takes the lock once, and not once for each row.
-        // - The upper bound keeps out rows that a restore has brought from a cluster with later transaction ids.
+        // - `committed` is the ranges of transaction ids that have ended since the last snapshot. They leave out those
+        //   still running, whose rows would be read only to be found invisible, and those past `xmax`, which a restore
+        //   may have brought from another cluster.
         // - `order by txid` makes the planner use `queue_feed`. If the queue was analysed while empty, it would
         //   otherwise think a scan of all of `queue_flows` just as cheap.
-        // - `union all` gives each condition its own index scan, where `or` would need a bitmap scan.
         // - The left join gives one row, with the snapshot, even when nothing is new.
         // - Only the last second's reviews are sought, so deleted ones do not pile up here. A timer finds any others.
         let statement = sqlx::query(
             "with now as materialized (
                  select pg_current_snapshot()::text as snapshot,
                         pg_snapshot_xmax(pg_current_snapshot())::text::int8 as xmax,
+                        array(select x::text::int8 from pg_snapshot_xip(pg_current_snapshot()) x) as running,
                         case when $3 then pg_try_advisory_lock(sendonce.lock_key('sleep'))
                              when $4 then not pg_advisory_unlock(sendonce.lock_key('sleep')) else false end as locked
+             ), committed (low, high) as materialized (
+                 select low, coalesce((select min(x) from unnest(running) x where x >= low), xmax)
+                 from now, unnest($1::int8 || array(select x + 1 from unnest(running) x where x >= $1)) low
+                 union all
+                 select x, x + 1 from now, unnest($2::int8[]) x where x <> all (running)
              )
              select snapshot, locked,
-                    exists (select from sendonce.destinations where txid >= $1 and txid < (select xmax from now))
-                    or exists (select from sendonce.destinations where txid = any ($2)),
-                    exists (select from sendonce.reviews where at between now() - interval '1 second' and now()), fresh.*
+                    exists (select from committed, lateral (
+                        (select from sendonce.destinations where txid >= low and txid < high order by txid limit 1)
+                        union all
+                        (select from sendonce.breakers where txid >= low and txid < high order by txid limit 1)) c),
+                    exists (select from sendonce.reviews where at between now() - interval '1 second' and now()),
+                    fresh.*
              from now left join (
-                 select destination, tenant, bulk, again, min(txid) from (
-                     (select destination, tenant, bulk, again, txid from sendonce.queue
-                      where txid >= $1 and txid < (select xmax from now) order by txid)
-                     union all
-                     (select destination, tenant, bulk, again, txid from sendonce.queue
-                      where txid = any ($2) order by txid)
-                 ) q group by 1, 2, 3, 4
+                 select destination, tenant, bulk, again, min(txid) from committed, lateral (
+                     select destination, tenant, bulk, again, txid from sendonce.queue
+                     where txid >= low and txid < high order by txid) q
+                 group by 1, 2, 3, 4
              ) fresh on true",
         );
         let statement = statement.bind(self.seen.xmax).bind(&self.seen.running);
         let rows: Vec<Row> = self.rows(statement.bind(lock == SleepLock::Try).bind(lock == SleepLock::Release)).await?;
         let (snapshot, locked, changed, reviews, ..) = rows.first().context("Postgres gave no snapshot")?;
         let (snapshot, locked, reviews) = (Snapshot::parse(snapshot)?, *locked, *reviews);
-        let destinations = if *changed { self.destinations().await? } else { Vec::new() };
+        let (destinations, breakers) = match changed {
+            true => (self.destinations().await?, self.breakers(&snapshot).await?),
+            false => Default::default(),
+        };
         self.seen = snapshot;
         let flows = rows.into_iter().filter_map(|(.., destination, tenant, bulk, again, txid)| {
             Some((FlowId { destination: destination?, tenant: tenant?.into(), bulk: bulk?, again: again? }, txid?))
         });
-        Ok((Changes { flows: flows.collect(), destinations, reviews }, locked))
+        Ok((Changes { flows: flows.collect(), destinations, breakers, reviews }, locked))
     }
 
     /// Waits for a notification, and says whether one came.
@@ -170,6 +186,30 @@ impl Feed {
              where q.txid is not null",
         );
         self.rows(statement.bind(lanes)).await
+    }
+
+    /// For each destination and tenant, the effect to probe with, if there is one.
+    ///
+    /// That is its newest untried effect, so that a good message need not wait behind a backlog of bad ones, and
+    /// failing that its oldest retry. Only the two ends of each flow are read, since all between may be in one lane.
+    pub async fn probes(&mut self, wanted: &[(i32, Arc<str>)]) -> Result<Vec<Head>> {
+        // A lateral join keeps the order of the `values`, so `limit 1` stops at the first that can go.
+        let statement = sqlx::query(
+            "select probe.* from unnest($1::int4[], $2::text[]) w (destination, tenant), lateral (
+                 select key, id, version, w.destination, size, txid, lane, recipients, w.tenant, f.bulk, f.again
+                 from (values (false, false), (true, false), (false, true), (true, true)) f (bulk, again), lateral (
+                     (select * from sendonce.queue
+                      where destination = w.destination and tenant = w.tenant and bulk = f.bulk and again = f.again
+                        and txid is not null and not f.again order by txid desc, id desc limit 200)
+                     union all
+                     (select * from sendonce.queue
+                      where destination = w.destination and tenant = w.tenant and bulk = f.bulk and again = f.again
+                        and txid is not null order by txid, id limit 200)) q
+                 where lane is null or place = (select place from sendonce.queue
+                                                where lane = q.lane and place is not null order by place limit 1)
+                 limit 1) probe",
+        );
+        self.rows(statement.bind(column(wanted, |(id, _)| *id)).bind(column(wanted, |(_, tenant)| &**tenant))).await
     }
 
     /// Which of `ids` are still in the queue.
@@ -224,13 +264,23 @@ impl Feed {
         // The first condition follows from the second. It gives the index a lower bound, which `or` alone does not.
         let statement = sqlx::query(
             "select id, kind, revision, concurrency, rate, rate_per_recipient, paused_at is not null as paused,
-                    down_since is not null as down,
+                    probe_delay is not null as down,
                     greatest(extract(epoch from wait_until - now()), 0)::float8 as wait
              from sendonce.destinations
              where txid >= (select min(txid) from unnest($2::int8[] || $1::int8) txid)
                and (txid >= $1 or txid = any ($2))",
         );
         self.rows(statement.bind(self.seen.xmax).bind(&self.seen.running)).await
+    }
+
+    /// The tenants' breakers that have opened, closed or moved their next probe between the last poll and `now`.
+    async fn breakers(&mut self, now: &Snapshot) -> Result<Vec<Breaker>> {
+        let statement = sqlx::query(
+            "select destination, tenant, extract(epoch from wait_until - least(now(), wait_until))::float8 as wait
+             from (select * from sendonce.breakers where txid >= $1 and txid < $3
+                   union all select * from sendonce.breakers where txid = any ($2)) changed",
+        );
+        self.rows(statement.bind(self.seen.xmax).bind(&self.seen.running).bind(now.xmax)).await
     }
 
     async fn rows<T: for<'r> FromRow<'r, PgRow>>(&mut self, statement: Statement<'_>) -> Result<Vec<T>> {

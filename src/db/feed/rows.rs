@@ -20,6 +20,18 @@ pub struct FlowId {
     pub again: bool,
 }
 
+impl FlowId {
+    /// Every flow that a tenant can have at a destination.
+    pub fn all_of(destination: i32, tenant: &Arc<str>) -> [Self; 4] {
+        [(false, false), (false, true), (true, false), (true, true)].map(|(bulk, again)| Self {
+            destination,
+            tenant: tenant.clone(),
+            bulk,
+            again,
+        })
+    }
+}
+
 /// A place in a flow: a transaction's id, then an effect's.
 pub type Cursor = (i64, i64);
 
@@ -35,7 +47,7 @@ pub struct Entry {
 impl Entry {
     fn read(row: &mut Columns) -> sqlx::Result<Self> {
         let (key, id, version, destination, size) = (row.next()?, row.next()?, row.next()?, row.next()?, row.next()?);
-        let hint = Hint { key, id, version, destination, size, revision: 0 };
+        let hint = Hint { key, id, version, destination, size, ..Hint::default() };
         Ok(Self { hint, txid: row.next()?, lane: row.next()?, recipients: row.next()? })
     }
 }
@@ -48,7 +60,7 @@ pub struct PageRequest {
     pub limit: usize,
 }
 
-/// The first effect in a lane.
+/// An effect that no other is ahead of in a lane.
 pub struct Head {
     pub flow: FlowId,
     pub entry: Entry,
@@ -83,9 +95,20 @@ pub struct Limits {
     pub rate: Option<f64>,
     pub rate_per_recipient: Option<f64>,
     pub paused: bool,
+    /// Whether its circuit breaker is open, so that one effect at a time goes as a probe.
     pub down: bool,
     /// Seconds until the provider's wait is over, or the next probe may go.
     pub wait: f64,
+}
+
+/// One tenant's circuit breaker at one destination.
+#[derive(Clone, Debug, FromRow)]
+pub struct Breaker {
+    pub destination: i32,
+    #[sqlx(try_from = "String")]
+    pub tenant: Arc<str>,
+    /// Seconds until the next probe may go, or `None` if it is closed.
+    pub wait: Option<f64>,
 }
 
 /// The state of a row that is still in the queue.
@@ -114,4 +137,5 @@ pub struct Changes {
     pub destinations: Vec<Limits>,
     /// Whether somebody has just asked for a review of blocked effects.
     pub reviews: bool,
+    pub breakers: Vec<Breaker>,
 }

@@ -1,5 +1,6 @@
 //! The faults that the model can suffer.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Row, World, ms};
@@ -43,6 +44,13 @@ impl World {
         });
     }
 
+    /// Opens a tenant's breaker for a time.
+    pub fn hold(&mut self, at: usize, tenant: impl ToString, time: Duration) {
+        let tenant: Arc<str> = tenant.to_string().into();
+        self.destinations[at].breakers.insert(tenant.clone(), (Some(self.now + ms(600)), true));
+        self.after(time, move |world| world.destinations[at].breakers.extend([(tenant, (None, true))]));
+    }
+
     /// Some seconds of mixed traffic, in which everything goes wrong.
     ///
     /// With `stray_hints`, also what leaves a hint with a worker after the relay has stopped counting it against
@@ -65,6 +73,7 @@ impl World {
                 10 if stray_hints => self.relay = None,
                 11 if stray_hints => self.take_down(at, time),
                 12..15 => self.enqueue_any(time),
+                15 | 16 if stray_hints => self.hold(at, victim % 3, time),
                 _ => self.enqueue_any(Duration::ZERO),
             }
             let lull = ms(self.rng.u64(..200));

@@ -5,13 +5,14 @@ mod properties;
 mod queue;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
 use super::ENDINGS_EVERY;
 use super::scheduler::Scheduler;
-use crate::db::feed::{Changes, Limits};
+use crate::db::feed::{Breaker, Changes, Limits};
 use crate::effect::Hint;
 use queue::{Queue, Row};
 
@@ -31,6 +32,8 @@ struct World {
     endings: Vec<i64>,
     destinations: Vec<Destination>,
     workers_away: bool,
+    /// A tenant whose sends take half a minute.
+    hung: Option<Arc<str>>,
     /// The share of hints that get lost, and of attempts that must be made again.
     flakiness: f64,
     /// Every claim so far.
@@ -51,6 +54,14 @@ struct Destination {
     /// Hints in the broker, or in a worker that has no free slot.
     hints: VecDeque<Hint>,
     sending: i32,
+    /// The tenants' breakers: the next probe of one that is open, and whether the relay has yet to hear.
+    breakers: BTreeMap<Arc<str>, (Option<Duration>, bool)>,
+}
+
+impl Destination {
+    fn has_changed(&self) -> bool {
+        self.changed || self.breakers.values().any(|(_, changed)| *changed)
+    }
 }
 
 struct Relay {
@@ -127,14 +138,20 @@ impl World {
     fn work(&mut self, at: usize) {
         loop {
             let destination = &mut self.destinations[at];
-            if self.workers_away || destination.sending == destination.limits.concurrency {
-                return;
-            }
-            let Some(hint) = destination.hints.pop_front() else { return };
-            let open = !destination.limits.paused && destination.wait_until <= self.now;
+            let tenant_of = |hint: &Hint| self.queue.rows.get(&hint.id).map_or("", |row| &row.flow.tenant);
+            let free = destination.limits.concurrency - destination.sending;
+            // The worker keeps a few slots from a tenant that holds many.
+            let has_slot = |hint: &Hint| free > 2 || self.hung.as_deref() != Some(tenant_of(hint));
+            let next = if self.workers_away || free == 0 { None } else { destination.hints.iter().position(has_slot) };
+            let Some(hint) = next.and_then(|next| destination.hints.remove(next)) else { return };
+            let held_until = destination.breakers.get(tenant_of(&hint)).and_then(|(until, _)| *until);
+            let open =
+                !destination.limits.paused && destination.wait_until.max(held_until.unwrap_or_default()) <= self.now;
             let Some(row) = self.queue.free(hint.id, hint.version).filter(|_| open) else { continue };
-            (row.claimed, destination.sending) = (true, destination.sending + 1);
-            let (row, reply) = (row.clone(), ms(self.rng.u64(destination.reply_ms / 2..=destination.reply_ms)));
+            row.claimed = true;
+            destination.sending += 1;
+            let reply_ms = if self.hung.as_ref() == Some(&row.flow.tenant) { 30_000 } else { destination.reply_ms };
+            let (row, reply) = (row.clone(), ms(self.rng.u64(reply_ms / 2..=reply_ms)));
             self.check_order(&row);
             self.sends.push((self.now, row));
             self.after(reply, move |world| world.record(at, hint.id));
@@ -149,14 +166,18 @@ impl World {
     }
 
     fn record(&mut self, at: usize, id: i64) {
-        if self.rng.f64() < self.flakiness {
+        let (tenant, destination) = (self.queue.rows[&id].flow.tenant.clone(), &mut self.destinations[at]);
+        destination.sending -= 1;
+        // While a breaker is open, every probe fails and moves the next.
+        let breaker = destination.breakers.get_mut(&tenant).filter(|(until, _)| until.is_some());
+        let fails = breaker.map(|breaker| *breaker = (Some(self.now + ms(600)), true)).is_some();
+        if fails || self.rng.f64() < self.flakiness {
             let backoff = ms(self.rng.u64(0..1500));
             self.defer(id, backoff);
         } else {
             // As in `record_sent`, no ending tells the relay.
             self.queue.take(id);
         }
-        self.destinations[at].sending -= 1;
         self.work(at);
     }
 
@@ -167,7 +188,7 @@ impl World {
             if self.now >= end {
                 return false;
             }
-            let has_changes = !self.queue.changes.is_empty() || self.destinations.iter().any(|one| one.changed);
+            let has_changes = !self.queue.changes.is_empty() || self.destinations.iter().any(Destination::has_changed);
             let wake_at = self.relay.as_ref().filter(|_| !has_changes).map_or(self.now, |relay| {
                 let wake_at = relay.scheduler.wake_at(relay.epoch + self.now);
                 wake_at.map_or(relay.endings_at, |at| relay.endings_at.min(at - relay.epoch))
@@ -205,7 +226,15 @@ impl World {
             let wait = one.wait_until.saturating_sub(self.now).as_secs_f64();
             (std::mem::take(&mut one.changed) || takes_over).then(|| Limits { wait, ..one.limits.clone() })
         });
-        let changes = Changes { flows, destinations: changed.collect(), reviews: false };
+        let mut changes = Changes { flows, destinations: changed.collect(), ..Changes::default() };
+        for Destination { limits, breakers, .. } in &mut self.destinations {
+            for (tenant, (until, changed)) in breakers {
+                if std::mem::take(changed) || takes_over {
+                    let wait = until.map(|until| until.saturating_sub(self.now).as_secs_f64());
+                    changes.breakers.push(Breaker { destination: limits.id, tenant: tenant.clone(), wait });
+                }
+            }
+        }
         let new = || Relay { scheduler: Scheduler::default(), epoch: Instant::now(), endings_at: self.now };
         let Relay { mut scheduler, epoch, mut endings_at } = self.relay.take().unwrap_or_else(new);
 
@@ -230,6 +259,8 @@ impl World {
         self.pass(STATEMENT);
         let heads = self.queue.heads(&scheduler.lanes());
         scheduler.add_heads(heads, epoch + self.now);
+        let probes = self.queue.probes(&scheduler.probes(epoch + self.now));
+        scheduler.add_probes(probes, epoch + self.now);
         self.pass(STATEMENT);
         self.peak = self.peak.max(scheduler.remembered());
 

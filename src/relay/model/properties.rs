@@ -179,6 +179,41 @@ fn no_backlog_delays_another_tenant_or_fills_memory() {
 }
 
 #[test]
+fn a_tenant_whose_sends_hang_leaves_room_for_the_others() {
+    for_seeds(20, |world| {
+        let concurrency = world.rng.i32(16..64);
+        world.add_destination(concurrency, 20, None, None);
+        world.enqueue(repeat_n(Row::new(0, "hung"), 5000), AT_ONCE);
+        // It may begin to hang at full speed, with a large window.
+        let healthy_for = ms(world.rng.choice([0, 500]).unwrap());
+        world.run(healthy_for);
+        world.hung = Some("hung".into());
+        for bulk in [false, true, false] {
+            let lull = ms(world.rng.u64(..2000));
+            world.run(lull);
+            let delay = world.delay_of(Row::new(0, "acme").bulk(bulk));
+            assert!(delay < ms(700), "waited {delay:?}");
+        }
+    });
+}
+
+#[test]
+fn a_tenant_whose_breaker_is_open_sends_only_probes_and_its_newest_effect_is_the_next() {
+    for_seeds(20, |world| {
+        world.add_destination(16, 20, None, None);
+        world.hold(0, "held", 20 * SECOND);
+        let lanes = world.rng.choice([None, Some(1), Some(50)]).unwrap();
+        world.enqueue((0..2000).map(|n| Row::new(0, "held").lane(lanes.map(|lanes| n % lanes))), AT_ONCE);
+        world.run(10 * SECOND);
+        assert!((3..=17).contains(&world.sends.len()), "{} probes", world.sends.len());
+        assert!(world.peak < 10 && world.steps < 1000, "remembered {} in {} steps", world.peak, world.steps);
+        assert!(world.delay_of(Row::new(0, "acme")) < ms(20));
+        assert!(world.delay_of(Row::new(0, "held")) < SECOND);
+        world.drain();
+    });
+}
+
+#[test]
 fn a_flood_to_one_recipient_leaves_others_their_share_of_its_rate() {
     for_seeds(10, |world| {
         world.add_destination(16, 20, None, Some(1.0));

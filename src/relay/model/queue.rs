@@ -1,10 +1,10 @@
 //! The queue table, and the statements of [`crate::db::feed`] on it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use uuid::Uuid;
 
 use crate::db::feed::{Cursor, Entry, FlowId, Head, PageRequest, RowState};
 use crate::effect::Hint;
@@ -56,7 +56,7 @@ impl Row {
 
     fn entry(&self) -> Option<Entry> {
         let Self { id, version, lane, .. } = *self;
-        let hint = Hint { key: Uuid::nil(), id, version, destination: self.flow.destination, revision: 0, size: 0 };
+        let hint = Hint { id, version, destination: self.flow.destination, ..Hint::default() };
         Some(Entry { hint, txid: self.txid?, lane, recipients: self.recipients.clone() })
     }
 }
@@ -103,7 +103,8 @@ impl Queue {
     }
 
     pub fn page(&self, page: &PageRequest, skip: &[i64]) -> Vec<Entry> {
-        let after = self.flows[&page.flow].range((page.after.0, page.after.1 + 1)..).map(|(_, id)| &self.rows[id]);
+        let Some(flow) = self.flows.get(&page.flow) else { return Vec::new() };
+        let after = flow.range((page.after.0, page.after.1 + 1)..).map(|(_, id)| &self.rows[id]);
         let wanted = after.filter(|row| row.lane.is_none_or(|lane| !skip.contains(&lane) || row.id % 97 == 0));
         wanted.filter_map(Row::entry).take(page.limit).collect()
     }
@@ -111,6 +112,19 @@ impl Queue {
     pub fn heads(&self, lanes: &[i64]) -> Vec<Head> {
         let heads = lanes.iter().filter_map(|lane| self.lane(*lane).next());
         heads.filter_map(|row| Some(Head { flow: row.flow.clone(), entry: row.entry()? })).collect()
+    }
+
+    pub fn probes(&self, wanted: &[(i32, Arc<str>)]) -> Vec<Head> {
+        let is_head = |row: &&Row| row.lane.is_none_or(|lane| self.lane(lane).next().unwrap().id == row.id);
+        let probe = |(destination, tenant): &(i32, Arc<str>)| {
+            let flows = FlowId::all_of(*destination, tenant);
+            let rows = flows.iter().filter_map(|flow| self.flows.get(flow)).flatten().map(|(_, id)| &self.rows[id]);
+            let row = rows
+                .filter(is_head)
+                .min_by_key(|row| (row.flow.again, if row.flow.again { row.id } else { -row.id }))?;
+            Some(Head { flow: row.flow.clone(), entry: row.entry()? })
+        };
+        wanted.iter().filter_map(probe).collect()
     }
 
     pub fn row_states(&self, ids: &[i64], suspects: &[i64]) -> Vec<RowState> {
