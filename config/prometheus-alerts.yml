@@ -28,7 +28,7 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.destination }} is down or refuses its credentials"
+          summary: "{{ $labels.destination }} is down, hangs or fails every effect"
           description: Its backlog waits. `sendonce status` shows the provider's error, and `sendonce doctor` tries it.
 
       - alert: SendonceManyRefusals
@@ -65,6 +65,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} fails its {{ $labels.check }} check"
           description: Its /readyz says which server it waits for, and its log says why.
+
+      - alert: SendonceHeld
+        expr: max(sendonce_held) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} effects and turns are held, because the database may have lost commits"
+          description: They wait until somebody runs `sendonce restored`.
 
       - alert: SendonceOldSnapshot
         expr: max(sendonce_oldest_snapshot_age_seconds) > 900
