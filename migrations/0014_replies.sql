@@ -10,7 +10,11 @@ alter table sendonce.queue
     add waits_for uuid,
     add draft boolean;              -- it shows a stream's drafts, and is blocked while it has none to show
 
-alter table sendonce.destinations add edits boolean not null default false;
+alter table sendonce.destinations add edits boolean not null default false, add draft_rate float8;
+-- Tenants' own destinations are not registered anew. An `update` would fire a trigger whose routines are being replaced.
+alter table sendonce.destinations
+    alter edits type boolean using kind in ('telegram', 'slack', 'discord', 'matrix'),
+    alter draft_rate type float8 using case when kind = 'slack' then 25 / 60.0 end;
 
 create table sendonce.dependencies (
     id bigint not null,
@@ -19,7 +23,7 @@ create table sendonce.dependencies (
     -- `draft` the stream whose message a final text takes over.
     role text not null constraint known_role
         check (role in ('after', 'instead_of', 'reply_to', 'thread', 'edit', 'delete', 'previous', 'draft')),
-    met boolean not null default false,
+    met boolean not null default false, -- or given up, since the effect has ended
     failed_on int,                  -- the version of the other effect whose ending made this one fail
     unapproved boolean,             -- whether it still awaited approval then
     began bigint,                   -- for `edit` and `delete`: orders the changes of one message as they were let go
@@ -32,10 +36,12 @@ create index dependencies_begun on sendonce.dependencies (awaited, began) where 
 -- What a relay must review. Anybody adds rows, and only the reviewer deletes them, so nobody waits for anybody.
 create table sendonce.reviews (
     at timestamptz not null default clock_timestamp(),
+    txid bigint not null default pg_current_xact_id()::text::bigint,
     id bigint not null,
     moved boolean not null,         -- whether this is about the effects that wait for `id`, rather than about itself
     tenant text collate "C" not null
 ) with (vacuum_truncate = false, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
+create index reviews_feed on sendonce.reviews (txid);
 create index reviews_due on sendonce.reviews (at);
 create index reviews_by_tenant on sendonce.reviews (tenant, at, id);
 
@@ -49,6 +55,7 @@ create table sendonce.streams (
     shown timestamptz,              -- the `written_at` of the draft that was last let go; `infinity` once it has stopped
     tenant text collate "C" not null
 ) with (fillfactor = 50, vacuum_truncate = false);
+create index streams_by_tenant on sendonce.streams (tenant);
 
 -- Each stream's latest text. It is unlogged, so a draft waits for no disk; a crash of Postgres loses one that the next
 -- replaces. A row is rewritten many times a second, in place and uncompressed while it fits on its page.

@@ -14,6 +14,7 @@ mod measure;
 mod peers;
 mod receiver;
 mod steady;
+mod streams;
 
 use anyhow::{Context, Result};
 use futures_util::future::LocalBoxFuture;
@@ -36,6 +37,7 @@ const SCENARIOS: &[Scenario] = &[
     ("scrape", || Box::pin(steady::scraped())),
     ("slow", || Box::pin(steady::slow_replies())),
     ("idle", || Box::pin(steady::idle())),
+    ("streams", || Box::pin(streams::thousand())),
     ("soak", || Box::pin(steady::soak())),
 ];
 

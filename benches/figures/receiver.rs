@@ -21,7 +21,7 @@ use crate::install::variable;
 use crate::measure::Samples;
 
 const PATIENCE: Duration = Duration::from_secs(120);
-/// A webhook with this body is counted apart from the rest.
+/// A message that has this near its start is counted apart from the rest.
 pub const PROBE: &str = r#""probe""#;
 
 #[derive(Clone, Copy)]
@@ -163,7 +163,7 @@ async fn http(
         match &request[..] {
             // Matrix asks who it is.
             [] => {}
-            request if request == PROBE.as_bytes() => probes.add(),
+            request if request.windows(PROBE.len()).take(256).any(|word| word == PROBE.as_bytes()) => probes.add(),
             request => {
                 messages.note_age(request);
                 messages.add();

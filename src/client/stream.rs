@@ -29,7 +29,7 @@ pub enum DraftOutcome {
     Drafted,
     /// The slot has been enqueued, so no draft changes it any more.
     Final,
-    /// Its text is blank, or its destination cannot edit a message.
+    /// It will not be shown, as when its text is blank or its destination cannot edit a message.
     Skipped,
 }
 

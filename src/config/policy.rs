@@ -21,6 +21,8 @@ pub struct Policy {
     /// Sends a second, across all workers.
     pub rate: Option<f64>,
     pub rate_per_recipient: Option<f64>,
+    /// Drafts a second, where half of `rate` would be too many.
+    pub draft_rate: Option<f64>,
     /// Who may use it; `None` is everybody.
     pub tenants: Option<Vec<String>>,
     /// Whether it only records what it would have sent.
@@ -41,6 +43,7 @@ impl Policy {
             give_up_after: settings.duration("give_up_after")?,
             rate: settings.optional::<Rate>("rate")?.and_then(|rate| rate.0),
             rate_per_recipient: settings.optional::<Rate>("rate_per_recipient")?.and_then(|rate| rate.0),
+            draft_rate: settings.optional::<Rate>("draft_rate")?.and_then(|rate| rate.0),
             tenants: settings.list("tenants")?,
             dry_run: settings.optional("dry_run")?.unwrap_or(false),
         };

@@ -54,9 +54,9 @@ pub async fn review(session: &mut Session) -> Result<Duration> {
     time_until_more(session, "select extract(epoch from sendonce.review())::float8").await
 }
 
-/// Lets streams show their new drafts. Gives how long until there may be more.
-pub async fn release_drafts(session: &mut Session) -> Result<Duration> {
-    time_until_more(session, "select extract(epoch from sendonce.release_drafts())::float8").await
+/// Lets streams show their new drafts. Gives whether any stream is open.
+pub async fn release_drafts(session: &mut Session) -> Result<bool> {
+    Ok(session.row::<(_,)>(sqlx::query("select sendonce.release_drafts()")).await?.0)
 }
 
 async fn time_until_more(session: &mut Session, sql: &'static str) -> Result<Duration> {

@@ -35,11 +35,13 @@ pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> 
     revive.bind(name).bind(kind).execute(&mut *db).await.map_err(DbError)?;
     let registered = sqlx::query(
         "insert into sendonce.destinations as d
-             (name, kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits)
-         values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+             (name, kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits,
+              draft_rate)
+         values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
          on conflict (name, tenant) where not removed do update
-         set (kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits)
-             = ($2, $3, $4, $5, $6, $7, $8, $9, $10)
+         set (kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits,
+              draft_rate)
+             = ($2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
          where d.kind = $2 or (d.family, $3) = ('mail', 'mail')",
     )
     .bind(name)
@@ -52,6 +54,7 @@ pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> 
     .bind(Duration::from_millis(policy.give_up_after.as_millis() as u64))
     .bind(recovers)
     .bind(edits)
+    .bind(policy.draft_rate)
     .execute(&mut *db)
     .await
     .map_err(DbError)?;
@@ -85,11 +88,11 @@ pub async fn set(
     let Registration { name, kind, family, policy, recovers, edits } = destination;
     let statement = match by {
         Manager::Owner(tenant) => {
-            sqlx::query_scalar("select sendonce.set_destination_for($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)")
+            sqlx::query_scalar("select sendonce.set_destination_for($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)")
                 .bind(tenant)
         }
         Manager::Token(hash) => {
-            sqlx::query_scalar("select sendonce.set_destination($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)")
+            sqlx::query_scalar("select sendonce.set_destination($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)")
                 .bind(hash)
         }
     };
@@ -103,7 +106,8 @@ pub async fn set(
         .bind(Duration::from_millis(policy.give_up_after.as_millis() as u64))
         .bind(recovers)
         .bind(sealed)
-        .bind(edits);
+        .bind(edits)
+        .bind(policy.draft_rate);
     Ok(statement.fetch_one(db).await.map_err(DbError)?)
 }
 

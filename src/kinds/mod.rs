@@ -51,6 +51,7 @@ pub struct Kind {
 pub(crate) fn check(destination: Option<&Destination>, family: Family, json: &str) -> Result<(), String> {
     let message = Message { key: Uuid::nil(), created_at: Utc::now(), json: Bytes::copy_from_slice(json.as_bytes()) };
     match (destination, family) {
+        (Some(destination), Family::Chat) if chat::is_for_worker(&message, destination.sender.edits()) => Ok(()),
         (Some(destination), _) => destination.sender.render(&message).map(drop),
         (None, Family::Mail) => mail::Mail::read(&message.json, &mail::Senders::anybody()).map(drop),
         (None, Family::Chat) => chat::check(&message),

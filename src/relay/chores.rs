@@ -13,6 +13,9 @@ use crate::reconnect::Reconnect;
 
 /// How soon a time that somebody else has set is noticed.
 const TIMER_POLL: Duration = Duration::from_millis(500);
+/// Only a relay that does not lead depends on this. The leader sees each review being asked for.
+const REVIEW_POLL: Duration = Duration::from_secs(5);
+const DRAFTS_EVERY: Duration = Duration::from_millis(100);
 const REAP_EVERY: Duration = Duration::from_secs(1);
 const ERASE_EVERY: Duration = Duration::from_secs(2);
 
@@ -41,14 +44,17 @@ pub async fn unblock(mut session: Session, asked: &Notify) {
 }
 
 async fn unblock_once(session: &mut Session, drafts_at: &mut Instant) -> Result<Instant> {
-    let next_review = chores::review(session).await?;
+    let next_review = chores::review(session).await?.min(REVIEW_POLL);
     let began = Instant::now();
     if began >= *drafts_at {
-        let next = chores::release_drafts(session).await?;
+        let has_streams = chores::release_drafts(session).await?;
         // That reads every open stream. However many there are, it takes a twentieth of the time at most.
-        *drafts_at = began + next.min(TIMER_POLL).max(20 * began.elapsed());
+        *drafts_at = began + DRAFTS_EVERY.max(20 * began.elapsed());
+        if !has_streams {
+            return Ok(began + next_review);
+        }
     }
-    Ok((began + next_review.min(TIMER_POLL)).min(*drafts_at))
+    Ok((began + next_review).min(*drafts_at))
 }
 
 /// Erases old messages, updates the counts for `status` and indexes recipients, for ever.

@@ -77,12 +77,13 @@ end $$;
 create or replace function sendonce.pieces_left(parts jsonb, receipt jsonb, keep_doubt boolean) returns jsonb
 language sql immutable as $$
     select jsonb_agg(jsonb_strip_nulls(part) order by n) from (
-        select n, part || jsonb_build_object('name', 'piece ' || row_number() over (order by n), 'error', null) || case
-            when part ? 'receipt' then '{"state": "pending", "unknown_since": null}'
+        select n, part || jsonb_build_object('name', 'piece ' || row_number() over (order by n)) || case
+            when part ? 'receipt' then '{"state": "pending", "unknown_since": null, "error": null}'
             -- Somebody resolved it as sent, which gives no id.
             when part ->> 'state' = 'sent' then '{"state": "pending", "unknown_since": null, "receipt": {}}'
-            else '{}'
-        end::jsonb as part
+            else jsonb_build_object('error', concat_ws(': ',
+                'a draft may have been posted, and the final text has not', part ->> 'error'))
+        end as part
         from jsonb_array_elements(coalesce(parts, jsonb_strip_nulls(jsonb_build_array(
             jsonb_build_object('receipt', receipt))))) with ordinality p (part, n)
         where not part ? 'deleted' and (part ? 'receipt' or part ->> 'state' = 'sent'

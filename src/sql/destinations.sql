@@ -31,7 +31,7 @@ for each row execute function sendonce.destination_changed();
 -- One that was removed comes back under its old id, so that the effects which failed with it can be retried.
 create or replace function sendonce.set_destination_for(
     tenant text, name text, kind text, family text, concurrency int, rate float8, rate_per_recipient float8,
-    give_up_after interval, recovers boolean, sealed bytea, edits boolean
+    give_up_after interval, recovers boolean, sealed bytea, edits boolean, draft_rate float8
 ) returns boolean language plpgsql as $$
 #variable_conflict use_variable
 declare
@@ -56,15 +56,17 @@ begin
 
     update sendonce.destinations d
     set concurrency = concurrency, rate = rate, rate_per_recipient = rate_per_recipient, give_up_after = give_up_after,
-        recovers = recovers, edits = edits, revision = d.revision + 1, removed = false,
+        recovers = recovers, edits = edits, draft_rate = draft_rate, revision = d.revision + 1, removed = false,
         -- New settings end a pause that the old receiver asked for, but not an operator's.
         gone = false, paused_at = case when not d.gone then d.paused_at end,
         paused_for = d.paused_for + case when d.gone then now() - d.paused_at else '0' end
     where d.id = old.id returning d.id into target;
     if not found then
         insert into sendonce.destinations as d (
-            name, tenant, kind, family, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits)
-        values (name, tenant, kind, family, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits)
+            name, tenant, kind, family, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits,
+            draft_rate)
+        values (name, tenant, kind, family, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits,
+                draft_rate)
         returning d.id into target;
     end if;
     perform sendonce.reset_breakers(target);
@@ -132,9 +134,9 @@ end $$;
 
 create or replace function sendonce.set_destination(
     hash bytea, name text, kind text, family text, concurrency int, rate float8, rate_per_recipient float8,
-    give_up_after interval, recovers boolean, sealed bytea, edits boolean
+    give_up_after interval, recovers boolean, sealed bytea, edits boolean, draft_rate float8
 ) returns boolean language sql security definer set search_path = pg_catalog, pg_temp as $$
-    select sendonce.set_destination_for(sendonce.managed_tenant($1), $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+    select sendonce.set_destination_for(sendonce.managed_tenant($1), $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
 $$;
 
 create or replace function sendonce.remove_destination(hash bytea, name text, again boolean default false) returns int

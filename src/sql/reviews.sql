@@ -166,8 +166,9 @@ end $$;
 
 -- Whether an effect is in the queue, and waits neither for a person nor for its `send_at`. A retry's time is no such
 -- wait, just as it is none for a lane.
-create or replace function sendonce.is_on_its_way(q sendonce.queue) returns boolean language sql immutable
-return q.id is not null and case when q.blocked then q.place is not null else q.due_at is null or q.again end;
+create or replace function sendonce.is_on_its_way(q sendonce.queue) returns boolean language sql stable
+return q.id is not null and not sendonce.is_held(q.id)
+    and case when q.blocked then q.place is not null else q.due_at is null or q.again end;
 
 -- Does some of the reviews that are due, and gives how long until there are more.
 --

@@ -85,6 +85,10 @@ begin
         return state;
     end if;
 
+    -- It waits no more. Only a doubt can be resolved in a way that must still wait.
+    if q.blocked and state <> 'in_doubt' then
+        update sendonce.dependencies set met = true where id = q.id and role <> 'draft';
+    end if;
     -- The latest error may be that of a part which has been sent since.
     if jsonb_array_length(q.parts) > 1 and state in ('failed', 'in_doubt') then
         q.error := coalesce(jsonb_path_query_first(q.parts, '$[*] ? (@.state == $state).error',

@@ -12,7 +12,7 @@ create or replace function sendonce.refuse_elsewhere(slot text) returns void lan
 return sendonce.refuse(format('slot "%s" is being streamed to another destination or chat', slot));
 
 -- Takes the whole text so far. The outcome is `drafted`; `final` once the slot has been enqueued; or `skipped` if the
--- text is blank or the destination cannot edit.
+-- text is blank or no stream can be opened.
 create or replace function sendonce.stream(
     turn text, slot text, destination text, message jsonb, tenant text default null, lane text default null,
     out key uuid, out outcome text
@@ -20,6 +20,7 @@ create or replace function sendonce.stream(
 #variable_conflict use_variable
 declare
     words text := case when jsonb_typeof(message -> 'text') = 'string' then message ->> 'text' end;
+    content jsonb;
     is_open boolean;
     digest uuid;
 begin
@@ -35,20 +36,22 @@ begin
         return;
     elsif words is null or message ?| '{edit,delete}' or message ->> 'to' is null then
         perform sendonce.refuse('a draft is a chat message with "to" and "text", and neither "edit" nor "delete"');
-    elsif octet_length(words) > 4 * 1024 * 1024 then
-        perform sendonce.refuse('a draft''s text is over 4 MiB');
     elsif digest <> sendonce.stream_digest(destination, message) then
         perform sendonce.refuse_elsewhere(slot);
     end if;
+    content := message - '{to,thread,reply_to,attachments,buttons}'::text[];
+    if pg_column_size(content) > 4 * 1024 * 1024 then
+        perform sendonce.refuse('a draft is over 4 MiB');
+    end if;
 
     -- This also makes two first drafts go one after the other.
-    insert into sendonce.drafts
-    values (key, clock_timestamp(), message - '{to,thread,reply_to,attachments,buttons}'::text[])
+    insert into sendonce.drafts values (key, clock_timestamp(), content)
     on conflict on constraint drafts_pkey do update set written_at = clock_timestamp(), content = excluded.content;
     outcome := case when is_open then 'drafted'
         else sendonce.open_stream(tenant, turn, slot, destination, message, lane) end;
 end $$;
 
+-- Relays read all open streams many times a second, so one tenant may have only so many.
 create or replace function sendonce.can_stream(tenant text, turn text, slot text, destination text) returns boolean
 language plpgsql as $$
 declare
@@ -58,7 +61,7 @@ declare
 begin
     perform sendonce.refuse(coalesce(sendonce.check_id('turn', turn), sendonce.check_id('slot', slot),
         case when edits is null then format('unknown destination "%s"', left(destination, 255)) end));
-    return edits;
+    return edits and (select count(*) from sendonce.streams s where s.tenant = $1) < 5000;
 end $$;
 
 -- Enqueues a first draft, and gives the outcome for `stream`.
@@ -83,6 +86,8 @@ begin
     update sendonce.queue q set draft = true, blocked = q.blocked is true where q.id = l.id;
     insert into sendonce.streams (id, key, destination, tenant, shown)
     select l.id, key, l.destination_id, tenant, d.written_at from sendonce.drafts d where d.key = key;
+    -- Nothing waits for it yet, but this has the relay start to look for drafts.
+    perform sendonce.ask_review(tenant, l.id, true);
     return 'drafted';
 end $$;
 
@@ -201,26 +206,26 @@ begin
     end if;
 end $$;
 
--- Lets those streams go that have a new draft, and gives how long until it should be called again.
+-- Lets those streams go that have a new draft, and gives whether any stream is open.
 --
 -- Drafts get at most half of a destination's rate and half of its send slots, so a message finds both free. Tenants
 -- take turns, and within a tenant the stream that has waited longest goes first. It reads all of two small tables,
 -- which a relay's session otherwise avoids.
-create or replace function sendonce.release_drafts() returns interval language plpgsql
+create or replace function sendonce.release_drafts() returns boolean language plpgsql
 set enable_seqscan = on set enable_hashjoin = on set enable_sort = on as $$
 declare
     chosen record;
 begin
     if not pg_try_advisory_xact_lock(sendonce.lock_key('drafts')) then
-        return '100 milliseconds';
+        return true;
     end if;
     for chosen in
         with budgets as (
             select d.id, greatest(0.25, 1 / d.rate_per_recipient) as pause, least(
                 greatest(d.concurrency / 2, 1) - s.under_way,
-                floor(d.rate / 2 * least(s.idle, greatest(0.5, 2.5 / d.rate)))
+                floor(rate.most * least(s.idle, greatest(0.5, 1.25 / rate.most)))
             ) as drafts
-            from sendonce.destinations d join (
+            from sendonce.destinations d cross join least(d.rate / 2, d.draft_rate) rate (most) join (
                 -- One that is slow or waits for a retry stops counting, so that a few such cannot hold up the rest.
                 select destination, count(*) filter (where not resting and released_at > now() - interval '2 s') as under_way,
                        extract(epoch from now() - max(released_at)) as idle
@@ -245,5 +250,5 @@ begin
     delete from sendonce.drafts where key = any (array(
         select key from sendonce.drafts t where not exists (select from sendonce.streams s where s.key = t.key)
         for update skip locked));
-    return case when exists (select from sendonce.streams) then interval '100 milliseconds' else '1 hour' end;
+    return exists (select from sendonce.streams);
 end $$;

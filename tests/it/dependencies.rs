@@ -266,3 +266,62 @@ async fn a_slot_that_is_not_there_is_refused_by_name_but_never_in_a_replay() {
     assert_eq!(app.sql(&batch([one("a", ""), one("b", r#", "after": "a""#)])).await, "2");
     assert_eq!(rig.sql("select slot from sendonce.all_effects where waits_for is not null").await, "b");
 }
+
+/// Random graphs in a few shared lanes, with refusals, doubts and approvals, and an operator who acts at random.
+#[tokio::test]
+async fn whatever_happens_no_lane_deadlocks_and_no_effect_goes_out_of_turn() {
+    const EFFECTS: usize = 240;
+    let (rig, pay, _tell) = install().await;
+    let mut rng = fastrand::Rng::with_seed(7);
+    let mut luck = rng.fork();
+    // Successes in between keep the destination from being blamed.
+    pay.answer(move |_| match luck.u8(..12) {
+        0..2 => Reply::status(400),
+        2 => Reply::hang_up(),
+        _ => Reply::status(200),
+    });
+    let _processes = [rig.spawn("run"), rig.spawn("relay")];
+    let mut app = rig.session("app").await;
+    app.sql("set sendonce.tenant = 'acme'").await;
+    let act = |state: &str, action: &str, most: usize| {
+        format!(
+            "select from (select key from sendonce.effects where state = '{state}' order by key limit {most}) e,
+                 sendonce.act(key, '{action}')"
+        )
+    };
+
+    for number in 0..EFFECTS {
+        let mut effect = slot("", "pay").with("slot", number).with("needs_approval", rng.u8(..8) == 0);
+        if rng.bool() {
+            effect = effect.with("lane", rng.u8(..3));
+        }
+        let role = rng.choice([None, Some("after"), Some("after"), Some("instead_of")]).unwrap();
+        if let Some(role) = role.filter(|_| number > 0) {
+            effect = effect.with(role, rng.usize(number.saturating_sub(6)..number));
+        }
+        app.sql(&format!("select from {effect}")).await;
+        match rng.u8(..10) {
+            0 => app.sql(&act("awaiting_approval", "approve", 1)).await,
+            1 => app.sql(&act("failed", "retry", 3)).await,
+            2 => app.sql(&act("in_doubt", rng.choice(["sent", "resend", "dismiss"]).unwrap(), 1)).await,
+            _ => continue,
+        };
+    }
+    let chores = [("awaiting_approval", "approve"), ("in_doubt", "resend"), ("failed", "dismiss")];
+    let chores = chores.map(|(state, action)| act(state, action, EFFECTS)).join(";");
+    let unfinished =
+        "select count(*) from sendonce.effects where finished_at is null or state in ('in_doubt', 'failed')";
+    until_eq("every effect to end", "0", async || app.sql(&format!("{chores}; {unfinished}")).await.trim().to_owned())
+        .await;
+
+    let pairs = |role: &str, condition: &str| {
+        format!(
+            "select count(*) from sendonce.effects e join sendonce.effects other on other.slot = e.{role}
+                 where e.state = 'sent' and ({condition})"
+        )
+    };
+    assert_eq!(app.sql(&pairs("after", "other.state <> 'sent' or other.finished_at > e.finished_at")).await, "0");
+    assert_eq!(app.sql(&pairs("instead_of", "other.state = 'sent'")).await, "0");
+    assert!(app.sql(&pairs("after", "true")).await != "0" && app.sql(&pairs("instead_of", "true")).await != "0");
+    assert_eq!(rig.sql("select count(*) from sendonce.dependencies where not met").await, "0");
+}

@@ -95,7 +95,6 @@ impl Feed {
         // - `order by txid` makes the planner use `queue_feed`. If the queue was analysed while empty, it would
         //   otherwise think a scan of all of `queue_flows` just as cheap.
         // - The left join gives one row, with the snapshot, even when nothing is new.
-        // - Only the last second's reviews are sought, so deleted ones do not pile up here. A timer finds any others.
         let statement = sqlx::query(
             "with now as materialized (
                  select pg_current_snapshot()::text as snapshot,
@@ -114,7 +113,8 @@ impl Feed {
                         (select from sendonce.destinations where txid >= low and txid < high order by txid limit 1)
                         union all
                         (select from sendonce.breakers where txid >= low and txid < high order by txid limit 1)) c),
-                    exists (select from sendonce.reviews where at between now() - interval '1 second' and now()),
+                    exists (select from committed, lateral (
+                        select from sendonce.reviews where txid >= low and txid < high order by txid limit 1) r),
                     fresh.*
              from now left join (
                  select destination, tenant, bulk, again, min(txid) from committed, lateral (

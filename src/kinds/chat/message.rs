@@ -66,6 +66,14 @@ pub(in crate::kinds) fn check(message: &Message) -> Result<(), String> {
     Fields::read(message).map(drop)
 }
 
+/// Whether only a worker can render a message, since it refers to a slot or changes a message where the kind `edits`.
+pub(in crate::kinds) fn is_for_worker(message: &Message, edits: bool) -> bool {
+    Fields::read(message).is_ok_and(|fields| match fields.edit.or(fields.delete) {
+        Some(_) => edits,
+        None => [fields.thread, fields.reply_to].iter().any(|target| matches!(target, Some(Target::Slot))),
+    })
+}
+
 /// What is wrong with a message, in the words that every chat kind begins with.
 pub(in crate::kinds) fn bad(why: impl std::fmt::Display) -> String {
     format!("bad chat message: {why}")

@@ -28,7 +28,7 @@ pub(super) use file::{File, unseen};
 pub(super) use id::id_in;
 pub use message::Chat;
 use message::Format;
-pub(super) use message::{bad, check};
+pub(super) use message::{bad, check, is_for_worker};
 pub use payload::{addressed, path_and_body};
 pub(super) use payload::{body_of, receipt};
 pub use piece::{Mark, Piece, Span, Step};

@@ -24,7 +24,12 @@ use lookup::Searches;
 pub const KIND: Kind = Kind {
     name: "slack",
     family: Family::Chat,
-    defaults: &[("url", "https://slack.com"), ("rate", "300/min"), ("rate_per_recipient", "1/s")],
+    defaults: &[
+        ("url", "https://slack.com"),
+        ("rate", "300/min"),
+        ("rate_per_recipient", "1/s"),
+        ("draft_rate", "25/min"),
+    ],
     open,
 };
 

@@ -13,6 +13,7 @@ impl World {
     pub fn cancel(&mut self, id: i64) {
         if self.queue.rows.get(&id).is_some_and(|row| !row.claimed && !row.locked) {
             self.endings.extend(self.queue.take(id).lane);
+            self.note_ending(id, false);
         }
     }
 

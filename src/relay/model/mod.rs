@@ -1,5 +1,6 @@
 //! Apps, Postgres, the broker and workers in memory, around the real scheduler. A seed fixes all that happens.
 
+mod dependencies;
 mod faults;
 mod properties;
 mod queue;
@@ -14,6 +15,7 @@ use super::ENDINGS_EVERY;
 use super::scheduler::Scheduler;
 use crate::db::feed::{Breaker, Changes, Limits};
 use crate::effect::Hint;
+use dependencies::Dependencies;
 use queue::{Queue, Row};
 
 /// The rest of the world moves on while each of the relay's statements runs.
@@ -30,6 +32,7 @@ struct World {
     sequence: i64,
     queue: Queue,
     endings: Vec<i64>,
+    dependencies: Dependencies,
     destinations: Vec<Destination>,
     workers_away: bool,
     /// A tenant whose sends take half a minute.
@@ -153,6 +156,7 @@ impl World {
             let reply_ms = if self.hung.as_ref() == Some(&row.flow.tenant) { 30_000 } else { destination.reply_ms };
             let (row, reply) = (row.clone(), ms(self.rng.u64(reply_ms / 2..=reply_ms)));
             self.check_order(&row);
+            self.check_dependency(row.id);
             self.sends.push((self.now, row));
             self.after(reply, move |world| world.record(at, hint.id));
         }
@@ -177,6 +181,7 @@ impl World {
         } else {
             // As in `record_sent`, no ending tells the relay.
             self.queue.take(id);
+            self.note_ending(id, true);
         }
         self.work(at);
     }

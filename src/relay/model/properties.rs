@@ -72,6 +72,44 @@ fn through_any_faults_lanes_keep_order_everything_ends_and_nothing_is_remembered
     });
 }
 
+/// Every claim checks that what it waited for has ended as it should.
+#[test]
+fn dependencies_across_lanes_and_approvals_never_deadlock() {
+    for_seeds(60, |world| {
+        (0..2).for_each(|_| world.add_any_destination());
+        for _ in 0..80 {
+            let at = ms(world.rng.u64(..6000));
+            world.after(at, |world| {
+                let (lane, time) = (world.rng.choice([None, Some(0), Some(1), Some(2)]).unwrap(), world.rng.u64(..900));
+                let (row, instead) = (Row::new(world.rng.i32(0..2), 0).lane(lane), world.rng.u8(..4) == 0);
+                let recent: Vec<_> = world.queue.rows.keys().rev().take(4).copied().collect();
+                match world.rng.choice(recent).filter(|_| world.rng.u8(..4) > 0) {
+                    Some(awaited) => world.enqueue_dependent(row, awaited, instead, ms(time / 4)),
+                    None => world.enqueue_unapproved(row, ms(time)),
+                };
+            });
+        }
+        world.storm(true);
+        world.drain();
+    });
+}
+
+#[test]
+fn a_dependent_holds_its_lane_only_while_the_other_is_on_its_way() {
+    for_seeds(10, |world| {
+        (0..2).for_each(|_| world.add_destination(16, 20, None, None));
+        world.pause(1, true);
+        let (paused, unapproved) =
+            (world.enqueue([Row::new(1, 0)], AT_ONCE), world.enqueue_unapproved(Row::new(0, 0), LONG));
+        world.pass(AT_ONCE);
+        world.enqueue_dependent(Row::new(0, 0).lane(1), paused, false, AT_ONCE);
+        let between = world.enqueue_dependent(Row::new(0, 0), unapproved, false, AT_ONCE);
+        world.enqueue_dependent(Row::new(0, 0).lane(2), between, false, AT_ONCE);
+        assert!(world.delay_of(Row::new(0, 0).lane(2)) < 2 * SECOND);
+        assert!(world.delay_of(Row::new(0, 0).lane(1)) >= 30 * SECOND);
+    });
+}
+
 #[test]
 fn rates_hold_through_faults_and_when_workers_return() {
     for_seeds(60, |world| {

@@ -9,6 +9,8 @@ mod providers;
 mod references;
 mod streams;
 mod synapse;
+mod synapse_streams;
+mod ways_in;
 mod windows;
 
 use sendonce::config::Config;

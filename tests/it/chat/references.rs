@@ -10,7 +10,7 @@ use crate::rig::*;
 
 pub async fn start<A: Api>() -> (Mock<A>, Rig, Process) {
     let mock = Mock::<A>::start().await;
-    let rig = Rig::new(&mock.destination("out")).await;
+    let rig = Rig::new(&(mock.destination("out") + "draft_rate = 'none'")).await;
     let sendonce = rig.spawn("run");
     (mock, rig, sendonce)
 }

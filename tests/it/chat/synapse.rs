@@ -6,16 +6,16 @@ use tempfile::TempDir;
 use crate::rig::*;
 
 /// A private Synapse with one user in one room. It listens on loopback, and talks to no other server.
-struct Synapse {
+pub struct Synapse {
     process: Process,
     folder: TempDir,
-    url: String,
+    pub url: String,
     token: String,
-    room: String,
+    pub room: String,
 }
 
 impl Synapse {
-    async fn start() -> Self {
+    pub async fn start() -> Self {
         let (folder, port) = (TempDir::new().unwrap(), free_port());
         // YAML takes JSON.
         let config = json!({
@@ -51,7 +51,7 @@ impl Synapse {
     }
 
     /// The room's messages, oldest first.
-    async fn events(&self) -> Vec<Value> {
+    pub async fn events(&self) -> Vec<Value> {
         let (mut events, mut from) = (Vec::new(), String::new());
         loop {
             let path = format!("rooms/{}/messages?dir=f&limit=1000{from}", self.room);
@@ -62,7 +62,7 @@ impl Synapse {
         }
     }
 
-    fn destination(&self, url: &str) -> String {
+    pub fn destination(&self, url: &str) -> String {
         format!("[destinations.out]\nkind = 'matrix'\nurl = '{url}'\ntoken = '{}'\nrate = 'none'\n", self.token)
     }
 
