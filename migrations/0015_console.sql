@@ -33,3 +33,6 @@ alter table sendonce.faults add broker text;
 
 -- What the dead queue is told beside key and state.
 alter table sendonce.endings add details jsonb;
+
+-- A tenant may end a pause of its own, but not an operator's.
+alter table sendonce.destinations add paused_by_tenant boolean not null default false;

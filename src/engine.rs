@@ -45,11 +45,13 @@ use crate::worker::Worker;
 pub struct Engine {
     config: Config,
     kinds: Vec<Kind>,
+    /// If set, a worker that has been stopped counts `shutdown_timeout` only from when this is cancelled.
+    exiting: Option<CancellationToken>,
 }
 
 impl Engine {
     pub fn new(config: Config) -> Self {
-        Self { config, kinds: kinds::BUILT_IN.to_vec() }
+        Self { config, kinds: kinds::BUILT_IN.to_vec(), exiting: None }
     }
 
     /// Adds a kind of the app's own, or replaces the one of that name. Every relay and worker needs the same kinds.
@@ -57,6 +59,11 @@ impl Engine {
         self.kinds.retain(|other| other.name != kind.name);
         self.kinds.push(kind);
         self
+    }
+
+    /// For a worker that a reload may replace: while the process goes on, it may take as long as its sends do.
+    pub(crate) fn patient_until(self, exiting: CancellationToken) -> Self {
+        Self { exiting: Some(exiting), ..self }
     }
 
     pub fn config(&self) -> &Config {
@@ -115,7 +122,10 @@ impl Engine {
         let (name, destinations) = (process_name("relay"), self.destinations()?);
         let database = Database::new(self.owner_options("relay")?, &name);
         let relay = Relay { name, database: database.clone(), broker, keep_for: self.config.keep_for };
-        self.supervise(&database, &health::RELAY, &destinations, stop, |stop| relay.run(stop.cancelled_owned())).await
+        self.supervise(&database, (&health::RELAY, &health::RELAY), &destinations, stop, |stop| {
+            relay.run(stop.cancelled_owned())
+        })
+        .await
     }
 
     async fn worker_through(&self, broker: Broker, stop: impl Future<Output = ()>) -> Result<()> {
@@ -129,18 +139,23 @@ impl Engine {
             destinations,
             own: self.own(),
             shutdown_timeout,
+            exiting: self.exiting.clone(),
             memory,
         };
-        self.supervise(&database, &health::WORKER_DATABASE, &[], stop, |stop| worker.run(stop.cancelled_owned())).await
+        self.supervise(&database, (&health::WORKER_DATABASE, &health::WORKER_BROKER), &[], stop, |stop| {
+            worker.run(stop.cancelled_owned())
+        })
+        .await
     }
 
-    /// Runs a role once the database is up, and keeps its health check told of statements that fail.
+    /// Runs a role once the database is up, and keeps its health check told of statements that fail. `broker`
+    /// is the check that says whether the role reaches the broker, which `status` is told.
     ///
     /// If the schema is upgraded, the role ends but this waits for `stop`: a restart of the same program cures nothing.
     async fn supervise<Role: Future<Output = Result<()>>>(
         &self,
         database: &Database,
-        check: &Check,
+        (check, broker): (&Check, &Check),
         destinations: &[Destination],
         stop: impl Future<Output = ()>,
         role: impl FnOnce(CancellationToken) -> Role,
@@ -153,10 +168,11 @@ impl Engine {
         }
 
         let stopping = CancellationToken::new();
+        let tell = |is_failing: bool| check.set_fault(is_failing.then_some(Standing::Failing));
         let mut role = Box::pin(role(stopping.clone()));
         tokio::select! {
             result = &mut role => return result,
-            () = database.watch_faults(|is_failing| check.set_fault(is_failing.then_some(Standing::Failing))) => {}
+            () = database.watch_faults(tell, || broker.get()?.broker_fault()) => {}
             () = &mut stop => {
                 stopping.cancel();
                 return role.await;

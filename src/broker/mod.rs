@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::effect::Hint;
 pub use memory::Memory;
-pub use rabbitmq::RabbitMq;
+pub use rabbitmq::{RabbitMq, StatusQueue};
 
 /// A busy queue is seldom quite empty. With this many messages a consumer, what was published seconds ago has left it.
 const DRAINED: u32 = 16;
@@ -77,6 +77,14 @@ impl Publisher {
     pub fn publish_dead<T: Serialize>(&self, endings: impl Iterator<Item = T>) {
         if let Self::RabbitMq(publisher) = self {
             publisher.publish_dead(endings);
+        }
+    }
+
+    /// In memory there is none.
+    pub fn status_queue(&self) -> Option<StatusQueue> {
+        match self {
+            Self::RabbitMq(publisher) => Some(publisher.status_queue()),
+            Self::Memory(_) => None,
         }
     }
 

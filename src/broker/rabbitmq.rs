@@ -1,4 +1,4 @@
-//! RabbitMQ, with a queue for each kind and one for effects that ended badly.
+//! RabbitMQ, with a queue for each kind one for effects that ended badly, and one for the status.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -27,6 +27,9 @@ const HEARTBEAT_SECONDS: u16 = 5;
 const PREFETCH: u16 = 2;
 const DEAD: &str = "dead";
 const DEAD_LENGTH: i32 = 10_000;
+const STATUS: &str = "status";
+/// Once no relay leads, an empty queue says more than an old message would.
+const STATUS_LIFETIME_MS: i32 = 60_000;
 
 #[derive(Serialize, Deserialize)]
 struct Body<Hints> {
@@ -126,11 +129,15 @@ impl RabbitMq {
             let runtime = lapin::runtime::default_runtime()?;
             let connection = Connection::connect_uri_with_config(self.uri.clone(), properties, tls, runtime).await?;
             let channel = connection.create_channel().await?;
-            for kind in self.kinds.iter().chain([&DEAD]) {
+            for kind in self.kinds.iter().chain([&DEAD, &STATUS]) {
                 let mut arguments = FieldTable::default();
                 arguments.insert("x-queue-type".into(), AMQPValue::LongString(self.amqp.queue_type.into()));
                 if *kind == DEAD {
                     arguments.insert("x-max-length".into(), AMQPValue::LongInt(DEAD_LENGTH));
+                } else if *kind == STATUS {
+                    // A full queue drops its oldest message, so each new one replaces the last.
+                    arguments.insert("x-max-length".into(), AMQPValue::LongInt(1));
+                    arguments.insert("x-message-ttl".into(), AMQPValue::LongInt(STATUS_LIFETIME_MS));
                 }
                 let durable = QueueDeclareOptions { durable: true, ..Default::default() };
                 channel.queue_declare(self.queue(kind).into(), durable, arguments).await.with_context(|| {
@@ -186,6 +193,10 @@ impl Publisher {
         self.post(DEAD, endings, false);
     }
 
+    pub fn status_queue(&self) -> StatusQueue {
+        StatusQueue { queue: self.broker.queue(STATUS), outbox: self.outbox.clone() }
+    }
+
     pub async fn check(&mut self) -> Result<()> {
         if self.pump.is_finished() {
             (&mut self.pump).await?.context("RabbitMQ")?;
@@ -204,6 +215,19 @@ impl Publisher {
             // If there is no room, the hints stay unclaimed and are published again.
             self.outbox.try_send(Letters { queue: self.broker.queue(kind), bodies, again }).ok();
         }
+    }
+}
+
+/// The queue whose one message is for people to read.
+pub struct StatusQueue {
+    queue: String,
+    outbox: mpsc::Sender<Letters>,
+}
+
+impl StatusQueue {
+    pub fn replace(&self, status: &impl Serialize) {
+        let bodies = serde_json::to_vec_pretty(status).into_iter().collect();
+        self.outbox.try_send(Letters { queue: self.queue.clone(), bodies, again: false }).ok();
     }
 }
 

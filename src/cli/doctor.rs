@@ -69,7 +69,9 @@ impl Findings {
         let subject = format!("destination {}", destination.label());
         let error = destination.error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
         let fix = match destination.why {
-            Why::Paused | Why::Down | Why::TenantsDown => "mend the cause; `sendonce resume` then tries it at once",
+            Why::Paused | Why::Gone | Why::Down | Why::TenantsDown => {
+                "mend the cause; `sendonce resume` then tries it at once"
+            }
             Why::Stalled => "see whether the workers' log says why, and that they have this destination's kind",
             _ => "ask the provider, and see `sendonce list` for the effects' own errors",
         };

@@ -103,7 +103,7 @@ struct Ended {
 
 impl Running<'_> {
     fn start(&mut self, engine: Engine) -> Result<()> {
-        let (engine, stop) = (engine, self.exiting.child_token());
+        let (engine, stop) = (engine.patient_until(self.exiting.clone()), self.exiting.child_token());
         let has = |role| self.wanted.contains(&role);
         let mut spawn = |role: BoxFuture<'static, Result<()>>| {
             let stop = stop.clone();

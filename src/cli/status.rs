@@ -60,8 +60,7 @@ fn print(Overview { status, problems, dry_run }: &Overview) {
     let rows = shown.into_iter().map(|it| {
         let error = it.error.as_ref().map(|error| format!(" ({})", clip(error, 200))).unwrap_or_default();
         let oldest = it.due_since.map_or("-".into(), |since| brief(status.age(since)));
-        let [due, later, doubt] =
-            [it.due, it.scheduled + it.retrying + it.blocked, it.counts.of(State::InDoubt)].map(|n| n.to_string());
+        let [due, later, doubt] = [it.due, it.later(), it.counts.of(State::InDoubt)].map(|n| n.to_string());
         [it.label(), it.kind.clone(), due, oldest, later, doubt, format!("{}{error}", it.explanation)]
     });
     println!("{}\n", table(["DESTINATION", "KIND", "DUE", "OLDEST", "LATER", "IN DOUBT", "WHY"], rows));

@@ -65,8 +65,22 @@ async fn time_until_more(session: &mut Session, sql: &'static str) -> Result<Dur
 }
 
 /// Ends the attempts of workers that were last seen before `cutoff`.
-pub async fn reap(session: &mut Session, cutoff: DateTime<Utc>) -> Result<Vec<(Uuid, State)>> {
-    session.rows(sqlx::query("select key, state from sendonce.reap($1)").bind(cutoff)).await
+pub async fn reap(session: &mut Session, cutoff: DateTime<Utc>) -> Result<Vec<Reaped>> {
+    let statement = sqlx::query(
+        "select r.key, r.state, l.* from sendonce.reap($1) r,
+         lateral (select tenant, turn, slot, destination from sendonce.ledger where key = r.key offset 0) l",
+    );
+    session.rows(statement.bind(cutoff)).await
+}
+
+#[derive(sqlx::FromRow)]
+pub struct Reaped {
+    pub key: Uuid,
+    pub state: State,
+    pub tenant: String,
+    pub turn: String,
+    pub slot: String,
+    pub destination: String,
 }
 
 /// Erases one batch, and gives its size. The books for `status` are kept in the same round trip.

@@ -54,19 +54,25 @@ impl Database {
         *self.0.fence.lock().unwrap() = Some((worker, fence));
     }
 
-    /// Tells each second, for ever, whether a statement keeps failing. If one does, `doctor` can read which.
-    pub async fn watch_faults(&self, tell: impl Fn(bool)) {
+    /// Tells each second, for ever, whether a statement keeps failing. While one does, or the broker is at fault, this
+    /// process has a row in `sendonce.faults`, for `status` and `doctor`.
+    pub async fn watch_faults(&self, tell: impl Fn(bool), broker_fault: impl Fn() -> Option<&'static str>) {
         let mut session = Session::new(self, FAULT_POLL);
+        let mut had_broker = true;
         loop {
-            let fault = self.0.faults.lasting();
-            tell(fault.is_some());
-            if let Some(error) = fault {
+            let error = self.0.faults.lasting();
+            tell(error.is_some());
+            // Every process starts without the broker, so one look proves nothing.
+            let broker = broker_fault();
+            let lasting = broker.filter(|_| !had_broker);
+            had_broker = broker.is_none();
+            if error.is_some() || lasting.is_some() {
                 let statement = sqlx::query(
                     "with old as (delete from sendonce.faults where process <> $1 and seen_at < now() - interval '1 hour')
-                     insert into sendonce.faults values ($1, $2)
-                     on conflict (process) do update set error = $2, seen_at = now()",
+                     insert into sendonce.faults (process, error, broker) values ($1, coalesce($2, $3), $3)
+                     on conflict (process) do update set error = excluded.error, broker = $3, seen_at = now()",
                 );
-                session.rows::<()>(statement.bind(&self.0.name).bind(error)).await.ok();
+                session.rows::<()>(statement.bind(&self.0.name).bind(error).bind(lasting)).await.ok();
             }
             tokio::time::sleep(FAULT_POLL).await;
         }

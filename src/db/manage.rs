@@ -20,8 +20,7 @@ pub async fn destination(db: &mut PgConnection, name: &str, tenant: Option<&str>
 
 /// Stops claims, and the clock on which effects are given up.
 pub async fn pause(db: &mut PgConnection, id: i32) -> Result<(), DbError> {
-    let statement =
-        "update sendonce.destinations set paused_at = coalesce(paused_at, now()), gone = false where id = $1";
+    let statement = "select sendonce.pause_destination($1)";
     sqlx::query(statement).bind(id).execute(db).await.map(drop).map_err(DbError)
 }
 

@@ -93,7 +93,9 @@ fn figures(registry: &mut Registry, status: &Status) {
         age(all.iter().filter_map(|one| one.due_since).min())
     });
     each("destination_up", "The share that is neither down, hung nor failing every effect", &|all| {
-        share(all, |one| one.removed || one.down_since.is_none() && !matches!(one.why, Why::Hung | Why::Refusing))
+        share(all, |one| {
+            one.removed || one.down_since.is_none() && !matches!(one.why, Why::Gone | Why::Hung | Why::Refusing)
+        })
     });
     each("destination_paused", "The share that is paused", &|all| share(all, |one| one.paused_at.is_some()));
     each("tenants_down", "Tenants that wait because their own effects keep failing", &|all| {

@@ -111,8 +111,11 @@ async fn reap_once(session: &mut Session, relay: &Process, contact: &mut Option<
     let since = unbroken.map_or(now, |contact| contact.since);
     if since <= now - LEASE {
         let reaped = chores::reap(session, now - LEASE).await?;
-        for (key, state) in reaped {
-            tracing::warn!(%key, %state, "took over from a worker that died or froze while sending");
+        for chores::Reaped { key, state, tenant, turn, slot, destination } in reaped {
+            tracing::warn!(
+                %key, tenant, turn, slot, destination, %state,
+                "took over from a worker that died or froze while sending"
+            );
         }
     }
     *contact = Some(Contact { since, until: now });

@@ -9,12 +9,14 @@ mod probes;
 mod rate;
 mod scheduler;
 mod sleep;
+mod status;
 mod window;
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::broker::{Broker, Publisher};
 use crate::db::chores::Process;
@@ -98,6 +100,8 @@ impl Relay {
         };
         tracing::info!("relay is active");
 
+        let status = status::publish(Session::new(&self.database, TIDY_TIMEOUT), publisher.status_queue());
+        let _status = AbortOnDropHandle::new(tokio::spawn(status));
         let mut leader =
             Leader { feed, publisher, scheduler: Scheduler::default(), endings_at: Instant::now(), blocked: false };
         let mut sleep = Sleep::Polling { idle: 0 };

@@ -144,25 +144,31 @@ end $$;
 
 -- Destinations ------------------------------------------------------------------------------------------------------
 
--- The latest errors at the destination that the current tenant knows by this name, among that tenant's newest 20,000
--- effects. With no tenant, an operator's token gets the shared destination's, among everybody's.
+-- The destination that the current tenant knows by this name, or with no tenant the shared one.
+create or replace function sendonce.destination_named(name text) returns int language sql stable as $$
+    select d.id from sendonce.destinations_of(sendonce.current_tenant()) d where d.name = $1
+    union all
+    select d.id from sendonce.destinations d
+    where sendonce.current_tenant() is null and d.name = $1 and d.tenant is null and not d.removed
+$$;
+
+-- The latest errors at a destination, among the current tenant's newest 20,000 effects. With no tenant, an operator's
+-- token gets them among everybody's.
 create or replace function sendonce.recent_errors(name text, token bytea)
 returns table (key uuid, tenant text, state text, error text, at timestamptz)
 language plpgsql stable security definer set search_path = pg_catalog, pg_temp set enable_seqscan = off set jit = off
 as $$
 declare
     open_tenant text := sendonce.current_tenant();
-    target int;
+    target int := sendonce.destination_named(name);
     ids bigint[];
 begin
     if open_tenant is not null then
-        target := (select d.id from sendonce.destinations_of(open_tenant) d where d.name = $1);
         ids := array(
             select l.id from (
                 select * from sendonce.ledger n where n.tenant = open_tenant order by n.id desc limit 20000) l
             where l.destination_id = target);
     elsif sendonce.is_operator(token) then
-        target := (select d.id from sendonce.destinations d where d.name = $1 and d.tenant is null and not d.removed);
         ids := array((select q.id from sendonce.queue q order by q.id desc limit 10000)
                      union all (select o.id from sendonce.outcomes o order by o.id desc limit 20000));
     end if;
@@ -179,4 +185,26 @@ begin
         order by id desc limit 20
     ) e join sendonce.ledger l on l.tenant = e.tenant and l.id = e.id
     order by 5 desc;
+end $$;
+
+-- Pauses or resumes. It takes a token with the scope `manage`: an operator's, or that of the tenant whose own it is.
+create or replace function sendonce.switch_destination(name text, paused boolean, token bytea) returns void
+language plpgsql security definer set search_path = pg_catalog, pg_temp as $$
+declare
+    by_tenant boolean := not (sendonce.is_operator(token)
+        and exists (select from sendonce.tokens t where t.hash = token and 'manage' = any (t.scopes)));
+    d sendonce.destinations;
+begin
+    select * into d from sendonce.destinations where id = sendonce.destination_named($1) for no key update;
+    perform sendonce.refuse(case
+        when d.id is null then 'there is no such destination'
+        when not by_tenant then null
+        when d.tenant is distinct from sendonce.managed_tenant(token) then 'only an operator can do that to a shared one'
+        when d.paused_at is not null and not (d.paused_by_tenant or d.gone) then 'an operator has paused it'
+    end);
+    if paused then
+        perform sendonce.pause_destination(d.id, by_tenant);
+    else
+        perform sendonce.resume_destination(d.id);
+    end if;
 end $$;

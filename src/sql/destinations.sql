@@ -10,10 +10,19 @@ language sql stable as $$
     where $1 is not null and d.id = f.id
 $$;
 
+-- Stops claims, and the clock on which effects are given up. An operator's pause outranks any other.
+create or replace function sendonce.pause_destination(id int, by_tenant boolean default false) returns void
+language sql as $$
+    update sendonce.destinations d set paused_at = coalesce(paused_at, now()), gone = false, paused_by_tenant = $2
+    where d.id = $1 and (not $2 or paused_at is null)
+$$;
+
 -- Ends a pause, and any wait or probing too.
 create or replace function sendonce.resume_destination(id int) returns void language sql as $$
     update sendonce.destinations d
-    set paused_for = paused_for + coalesce(now() - paused_at, '0'), paused_at = null, gone = false where d.id = $1;
+    set paused_for = paused_for + coalesce(now() - paused_at, '0'), paused_at = null, gone = false,
+        paused_by_tenant = false
+    where d.id = $1;
     select sendonce.reset_breakers($1);
 $$;
 
@@ -95,7 +104,8 @@ declare
 begin
     update sendonce.destinations d
     set removed = true, revision = d.revision + 1, rate = null, rate_per_recipient = null,
-        removed_while_paused = d.paused_at is not null and not d.gone, paused_at = null, gone = false,
+        removed_while_paused = d.paused_at is not null and not (d.gone or d.paused_by_tenant),
+        paused_at = null, gone = false, paused_by_tenant = false,
         paused_for = d.paused_for + coalesce(now() - d.paused_at, '0')
     where d.name = name and d.tenant is not distinct from tenant and not d.removed and not again returning * into removing;
     if found then

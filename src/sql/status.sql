@@ -182,6 +182,11 @@ begin
                    sum(blocked) as blocked, min(sending_since) as sending_since, min(failing_since) as failing_since,
                    max(failing_id) as failing_id
             from waiting group by destination
+        ), open_breakers as (
+            select destination, count(*) as tenants, min(down_since) as down_since, min(wait_until) as wait_until,
+                   (array_agg(error order by changed_at desc))[1] as error
+            from sendonce.breakers where down_since is not null and (only_tenant is null or tenant = only_tenant)
+            group by destination
         ), last_failure as (
             select distinct on (destination) destination, tenant, state, changed_at from counts
             where state in ('failed', 'in_doubt') and changed_at > now() - interval '1 hour'
@@ -207,11 +212,15 @@ begin
             'destinations', (
                 select jsonb_agg(jsonb_build_object(
                     'name', d.name, 'tenant', d.tenant, 'kind', d.kind, 'removed', d.removed, 'paused_at', d.paused_at,
-                    'down_since', d.down_since, 'wait_until', case when d.wait_until > now() then d.wait_until end,
+                    'down_since', least(d.down_since, case when is_one_tenants then k.down_since end),
+                    'wait_until', nullif(greatest(d.wait_until, case when is_one_tenants then k.wait_until end, now()),
+                                         now()),
+                    'tenants_down', k.tenants, 'gone', d.gone, 'paused_by_tenant', d.paused_by_tenant,
                     'error', d.error, 'rate', d.rate, 'rate_per_recipient', d.rate_per_recipient, 'counts', c.counts,
                     'moved_at', c.moved_at, 'sent_at', c.sent_at, 'sending_since', b.sending_since,
                     'failing_since', b.failing_since + d.paused_for, 'blocked', b.blocked, 'failures', f.failures,
-                    'effect_error', coalesce((select q.error from sendonce.queue q where q.id = b.failing_id), f.error),
+                    'effect_error', coalesce(
+                        k.error, (select q.error from sendonce.queue q where q.id = b.failing_id), f.error),
                     -- All tenants share a rate, so one whose own effects stand still may only be waiting its turn.
                     'rate_used_at', case when d.rate is not null and only_tenant is not null and b.due > 0
                         then sendonce.last_ending(d.id) end,
@@ -220,6 +229,8 @@ begin
                 ) order by d.tenant nulls first, d.name)
                 from sendonce.destinations d
                 left join by_destination c on c.destination = d.id left join backlog b on b.destination = d.id
+                left join open_breakers k on k.destination = d.id
+                cross join lateral (select coalesce(only_tenant, d.tenant) is not null as is_one_tenants) scope
                 left join last_failure l on l.destination = d.id and l.changed_at > coalesce(c.sent_at, '-infinity')
                 left join lateral sendonce.failures_since(l.tenant, l.state, d.id, coalesce(c.sent_at, '-infinity')) f
                     on true

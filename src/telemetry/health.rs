@@ -32,6 +32,15 @@ pub enum Standing {
 }
 
 impl Standing {
+    /// Its name, if the broker is at fault.
+    pub fn broker_fault(self) -> Option<&'static str> {
+        match self {
+            Self::NoBroker => Some("no_broker"),
+            Self::BrokerBlocked => Some("broker_blocked"),
+            _ => None,
+        }
+    }
+
     pub fn is_ready(self) -> bool {
         matches!(self, Self::Ok | Self::Active | Self::Standby)
     }

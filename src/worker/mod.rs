@@ -48,6 +48,8 @@ pub struct Worker {
     pub destinations: Vec<Destination>,
     pub own: Own,
     pub shutdown_timeout: Duration,
+    /// If set, `shutdown_timeout` counts from when this is cancelled.
+    pub exiting: Option<CancellationToken>,
     /// In bytes.
     pub memory: usize,
 }
@@ -84,6 +86,9 @@ impl Worker {
         shared.outlets.shut();
         shared.budget.close();
         tasks.close();
+        if let Some(exiting) = &self.exiting {
+            exiting.run_until_cancelled(tasks.wait()).await;
+        }
         if timeout(self.shutdown_timeout, tasks.wait()).await.is_err() {
             for key in shared.in_hand.lock().unwrap().values() {
                 tracing::error!(%key, "still unfinished at shutdown_timeout; its outcome may be unknown");

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::store::Store;
-use crate::db::attempts::AttemptRecord;
+use crate::db::attempts::{AttemptRecord, Names};
 
 /// Records and logs the record, however long that takes. Gives whether the destination has closed.
 ///
@@ -15,12 +15,12 @@ pub async fn record(store: &Store, destination: &str, record: AttemptRecord, pla
         return false;
     }
 
-    let (state, closed) = Box::pin(store.record(record.clone())).await;
+    let (state, closed, Names { tenant, turn, slot }) = Box::pin(store.record(record.clone())).await;
     for result in &record.results {
         let (part, outcome) = (result.part + 1, result.outcome);
         match &result.reason {
-            Some(reason) => tracing::warn!(%key, destination, part, %outcome, state, "{reason}"),
-            None => tracing::debug!(%key, destination, part, state, "{outcome}"),
+            Some(reason) => tracing::warn!(%key, tenant, turn, slot, destination, part, %outcome, state, "{reason}"),
+            None => tracing::debug!(%key, tenant, turn, slot, destination, part, state, "{outcome}"),
         }
     }
     closed

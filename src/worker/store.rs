@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use super::halving::{Halving, Rejected};
 use super::lease;
 use crate::batch::{self, Batcher, Batches};
-use crate::db::attempts::{self, AttemptRecord, ClaimRequest, Loaded, PartResult, Recorded};
+use crate::db::attempts::{self, AttemptRecord, ClaimRequest, Loaded, Names, PartResult, Recorded};
 use crate::db::{Database, Session};
 use crate::effect::{Hint, Outcome};
 use crate::reconnect::Reconnect;
@@ -72,11 +72,12 @@ impl Store {
         self.first_tries.ask(sent).await.is_some()
     }
 
-    /// Keeps the record until the database has it. Gives the effect's state, and whether its destination has closed.
-    pub async fn record(&self, mut record: Arc<AttemptRecord>) -> (String, bool) {
+    /// Keeps the record until the database has it. Gives the effect's state, whether its destination has closed, and
+    /// its names.
+    pub async fn record(&self, mut record: Arc<AttemptRecord>) -> (String, bool, Names) {
         loop {
             match self.records.ask(record.clone()).await {
-                Some(Ok(Recorded { state: Some(state), closed })) => return (state, closed),
+                Some(Ok(Recorded { state: Some(state), closed, names })) => return (state, closed, names),
                 // How the attempt ended matters more than the provider's words.
                 Some(Err(Rejected(why))) => record = Arc::new(record.without_words(&why)),
                 _ => {}

@@ -105,7 +105,11 @@ async function looksAtADestination() {
   await look("destinations");
   await follow("crm");
   await see("HTTP 422");
+  await press("Pause for all tenants");
+  await see(/^Paused for/);
   await look("destination");
+  await press("Resume");
+  await button("Pause").waitFor();
 }
 
 async function signsOut() {

@@ -109,6 +109,80 @@ async fn a_backlog_grows_older_through_the_probes_and_doctor_says_that_it_is_dow
 }
 
 #[tokio::test]
+async fn a_missing_relay_and_a_dead_broker_are_named() {
+    let scene = Scene::new("").await;
+    scene.rig.run("status --check").await.fails_with("no relay is running");
+    scene.until_shown("/", r#"<span class="badge bad">Stopped"#).await;
+
+    let broker = Proxy::to(&scene.rig.servers.amqp).await;
+    let _sendonce = Served::start(scene.rig.command("run").env("SENDONCE_AMQP_URL", &broker.url)).await;
+    scene.rig.until_state(&scene.rig.enqueue(effect("crm", json!({}))).await, "sent").await;
+    broker.cut();
+    scene.rig.enqueue(effect("crm", json!({}))).await;
+    scene.until_why("no_broker").await;
+    scene.until_shown("/", "RabbitMQ cannot be reached").await;
+    until_eq("doctor on the relay", ["fail"], async || scene.doctor("relay").await).await;
+
+    broker.mend();
+    scene.until_shown("/", r#"<span class="badge good">Up"#).await;
+}
+
+#[tokio::test]
+async fn a_tenant_whose_effects_keep_failing_sees_that_it_waits() {
+    let scene = Scene::new("").await;
+    let _sendonce = scene.rig.spawn("run");
+    let held = "insert into sendonce.breakers (destination, tenant, strikes, down_since, wait_until, error)
+                select id, 'acme', 100, now(), now() + '1 hour', 'HTTP 404' from sendonce.destinations";
+    scene.rig.sql(held).await;
+    assert_eq!(scene.until_why("tenants_down").await["error"], "HTTP 404");
+    let (acme, globex) = (scene.crm("--tenant acme").await, scene.crm("--tenant globex").await);
+    assert_eq!((&acme["why"], &acme["error"]), (&json!("down"), &json!("HTTP 404")));
+    assert_eq!((&globex["why"], &globex["error"]), (&json!("idle"), &Value::Null));
+}
+
+#[tokio::test]
+async fn rabbitmq_alone_says_why_a_destination_waits_and_how_an_effect_died() {
+    let scene = Scene::new("").await;
+    let (rig, _sendonce) = (&scene.rig, scene.rig.spawn("run"));
+    scene.hook.answer(|_| Reply::status(422).body("ana@example.com is unknown"));
+    let key = rig.enqueue(effect("crm", json!({"to": "ana@example.com"}))).await;
+    let only = async |queue| {
+        let mut messages = Vec::new();
+        until(queue, async || {
+            messages = rig.broker.messages(queue).await;
+            !messages.is_empty()
+        })
+        .await;
+        assert!(messages.len() == 1 && !messages[0].contains("acme") && !messages[0].contains('@'), "{messages:?}");
+        serde_json::from_str::<Value>(&messages[0]).unwrap()
+    };
+    let ended_at = rig.until_state(&key, "failed").await["finished_at"].clone();
+    let letter = json!({"key": key, "state": "failed", "destination": "crm", "kind": "webhook", "ended_at": ended_at,
+                        "attempts": 1, "cause": "refused"});
+    assert_eq!(only("dead").await, letter);
+
+    rig.run("pause crm").await.ok();
+    rig.enqueue_all((0..3).map(|_| effect("crm", json!({})))).await;
+    until_eq("the status message", json!(["crm", "paused", false, 3, 1]), async || {
+        let crm = &only("status").await["destinations"][0];
+        json!([crm["name"], crm["why"], crm["moving"], crm["due"], crm["failed"]])
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_failures_log_line_names_its_tenant_turn_and_slot() {
+    let scene = Scene::new("[log]\nformat = 'json'").await;
+    let sendonce = scene.rig.spawn("run");
+    scene.hook.answer(|_| Reply::status(422));
+    let key = scene.rig.enqueue(effect("crm", json!({})).with("turn", "line\none")).await;
+    sendonce.until_logged(&key).await;
+    let line: Value = serde_json::from_str(sendonce.log().lines().find(|line| line.contains(&key)).unwrap()).unwrap();
+    let fields = ["tenant", "turn", "slot", "destination"].map(|name| line[name].as_str());
+    assert_eq!(fields, ["acme", "line\none", "reply", "crm"].map(Some));
+}
+
+#[tokio::test]
 async fn a_tenant_that_waits_its_turn_at_a_rate_or_for_another_effect_is_not_stuck() {
     let scene = Scene::new("rate = '1/m'").await;
     let _sendonce = scene.rig.spawn("run");

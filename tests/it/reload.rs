@@ -5,7 +5,7 @@ use crate::rig::*;
 #[tokio::test]
 async fn a_reload_takes_the_new_settings_at_once_and_lets_a_slow_send_finish() {
     let (old, new) = (Receiver::start().await, Receiver::start().await);
-    let rig = Rig::new(&format!("shutdown_timeout = '25s'\n{}", old.destination("crm", "0s"))).await;
+    let rig = Rig::new(&format!("shutdown_timeout = '1ms'\n{}", old.destination("crm", "0s"))).await;
     let mut server = Served::start(rig.command("run")).await;
     let api = server.client(&rig, "--tenant acme").await;
     old.answer(|_| Reply::status(200).held());

@@ -63,6 +63,16 @@ pub struct Recorded {
     pub state: Option<String>,
     /// Whether the destination now takes no sends, from this tenant or from all.
     pub closed: bool,
+    #[sqlx(flatten)]
+    pub names: Names,
+}
+
+/// What the app calls an effect, for the log. All are `None` if a failover has lost it.
+#[derive(FromRow)]
+pub struct Names {
+    pub tenant: Option<String>,
+    pub turn: Option<String>,
+    pub slot: Option<String>,
 }
 
 /// One try at a claim. See `sendonce.claim`.
@@ -127,12 +137,13 @@ pub async fn record(session: &mut Session, records: &[Arc<AttemptRecord>]) -> Re
     // Workers lock destinations in one order, so they do not deadlock. `offset 0` makes the sort happen before the
     // calls to `record`, and the last line puts the answers back in the caller's order.
     let statement = sqlx::query(
-        "select r.state, r.closed
+        "select r.state, r.closed, l.tenant, l.turn, l.slot
          from (select * from unnest($1::int8[], $2::int4[], $3::int8[], $4::jsonb[], $5::jsonb[], $6::int4[],
                                     $7::uuid[], $8::jsonb[])
                    with ordinality a (id, version, token, attempt, results, destination, key, signal, nth)
                order by destination offset 0) a,
               sendonce.record(a.id, a.key, a.version, a.token, a.attempt, a.results, a.signal #>> '{}') r
+         left join lateral (select tenant, turn, slot from sendonce.ledger where key = a.key offset 0) l on true
          order by a.nth",
     )
     .bind(column(records, |record| record.hint.id))

@@ -20,3 +20,8 @@ pub struct RecentError {
 pub async fn recent_errors(db: &mut PgConnection, caller: &Caller, name: &str) -> sqlx::Result<Vec<RecentError>> {
     sqlx::query_as("select * from sendonce.recent_errors($1, $2)").bind(name).bind(caller.hash).fetch_all(db).await
 }
+
+pub async fn switch(db: &mut PgConnection, caller: &Caller, name: &str, paused: bool) -> sqlx::Result<()> {
+    let statement = sqlx::query("select sendonce.switch_destination($1, $2, $3)");
+    statement.bind(name).bind(paused).bind(caller.hash).execute(db).await.map(drop)
+}

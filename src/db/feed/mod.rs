@@ -254,7 +254,7 @@ impl Feed {
     pub async fn endings(&mut self, most: usize) -> Result<Vec<Ending>> {
         let statement = sqlx::query(
             "delete from sendonce.endings where ctid = any (array(select ctid from sendonce.endings limit $1))
-             returning key, state, lane",
+             returning key, state, lane, details",
         );
         self.rows(statement.bind(most as i64)).await
     }

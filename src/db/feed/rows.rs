@@ -127,6 +127,9 @@ pub struct Ending {
     pub state: State,
     #[serde(skip)]
     pub lane: Option<i64>,
+    /// See `sendonce.dead_letter`.
+    #[serde(flatten)]
+    pub details: Option<serde_json::Value>,
 }
 
 /// What has committed since the last poll.

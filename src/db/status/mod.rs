@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 use sqlx::types::Json;
 
-use super::{DbError, LEASE};
+use super::{DbError, LEASE, Session};
 use crate::effect::State;
 pub use why::{Level, Why};
 
@@ -107,6 +107,9 @@ pub struct Destination {
     /// How many tenants wait because their own effects keep failing here.
     pub tenants_down: i64,
     pub paused_at: Option<DateTime<Utc>>,
+    /// Whether the pause is the receiver's own wish, as with HTTP 410.
+    pub gone: bool,
+    pub paused_by_tenant: bool,
     pub down_since: Option<DateTime<Utc>>,
     /// The end of the provider's wait, or the next probe while it is down.
     pub wait_until: Option<DateTime<Utc>>,
@@ -179,6 +182,12 @@ pub async fn read(db: &mut PgConnection, audience: Audience<'_>) -> Result<Statu
         Audience::Public => restricted("public", None, None),
     };
     let Json(facts) = query.persistent(false).fetch_one(db).await.map_err(DbError)?;
+    Ok(interpret(facts))
+}
+
+/// About all tenants, on a relay's session.
+pub async fn read_all(session: &mut Session) -> anyhow::Result<Status> {
+    let (Json(facts),) = session.row(sqlx::query("select jsonb_strip_nulls(sendonce.status_for_relay())")).await?;
     Ok(interpret(facts))
 }
 

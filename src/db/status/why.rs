@@ -21,6 +21,7 @@ const RUN_OF_FAILURES: i64 = 3;
 #[strum(serialize_all = "snake_case")]
 pub enum Why {
     Paused,
+    Gone,
     Down,
     ProviderWait,
     NoRelay,
@@ -56,7 +57,7 @@ impl Why {
     pub fn level(self) -> Level {
         use Why::*;
         match self {
-            Down | NoRelay | NoWorker | NoBroker | BrokerBlocked | Failing | Hung | Stalled => Level::Bad,
+            Gone | Down | NoRelay | NoWorker | NoBroker | BrokerBlocked | Failing | Hung | Stalled => Level::Bad,
             Paused | ProviderWait | TenantsDown | Slow | Refusing | Retrying => Level::Warn,
             Rate | Sending | Blocked | Scheduled | AwaitingApproval | Idle => Level::Good,
         }
@@ -110,6 +111,11 @@ impl Destination {
         self.tenant.as_ref().map_or_else(|| self.name.clone(), |tenant| format!("{} ({tenant})", self.name))
     }
 
+    /// How many pending effects are not due yet.
+    pub fn later(&self) -> i64 {
+        self.scheduled + self.retrying + self.blocked
+    }
+
     pub(super) fn explain(&self, status: &Status) -> (Why, String) {
         let span = |time: DateTime<Utc>| brief((status.at - time).abs().to_std().unwrap_or_default());
         let next = self.next_at.map_or("now".into(), |time| format!("in {}", span(time.max(status.at))));
@@ -117,7 +123,10 @@ impl Destination {
         let outage = status.outage.zip(status.explain_outage()).filter(|_| is_active);
 
         if let Some(since) = self.paused_at {
-            (Why::Paused, format!("paused for {}", span(since)))
+            match self.gone {
+                true => (Why::Gone, format!("its receiver said {} ago that it is gone, so it is paused", span(since))),
+                false => (Why::Paused, format!("paused for {}", span(since))),
+            }
         } else if let Some(since) = self.down_since {
             let probe = self.wait_until.map_or("with the next effect".into(), |time| format!("in {}", span(time)));
             (Why::Down, format!("down for {}, next probe {probe}", span(since)))

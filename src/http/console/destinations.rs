@@ -2,17 +2,19 @@
 
 use askama::Template;
 use axum::extract::Path;
-use axum::response::Response;
+use axum::response::{Redirect, Response};
+use serde::Deserialize;
 
 use super::frame::Frame;
 use super::health::{self, health};
-use super::response::{Refusal, missing, render};
-use super::session::Visit;
+use super::response::{Refusal, destination_path, missing, render};
+use super::session::{Signed, Visit};
 use super::{chart, words};
 use crate::db::console::destinations::{self, RecentError};
-use crate::db::request;
 use crate::db::status::Destination;
+use crate::db::tokens::Permission;
 use crate::effect::State;
+use crate::http::auth;
 
 const MOST: usize = 500;
 
@@ -37,6 +39,17 @@ struct DestinationPage {
 }
 
 impl DestinationPage {
+    /// The database has the last word. This only spares the visitor a button that would be refused.
+    fn may_switch(&self) -> bool {
+        let (visit, it) = (&self.frame.visit, &self.destination);
+        let is_tenants = it.tenant.is_some() && (it.paused_at.is_none() || it.paused_by_tenant || it.gone);
+        visit.may(Permission::Manage) && !it.removed && (visit.is_operator() || is_tenants)
+    }
+
+    fn path(&self, below: &str) -> String {
+        self.frame.link(destination_path(&self.destination.name) + below)
+    }
+
     fn list(&self, state: &str) -> String {
         self.frame.visit.link("/effects", &[("state", state), ("destination", &self.destination.name)])
     }
@@ -45,9 +58,29 @@ impl DestinationPage {
 pub async fn show(visit: Visit, Path(name): Path<String>) -> Result<Response, Refusal> {
     let frame = Frame::new(visit, "destinations").await?;
     let destination = named(&frame, &name).ok_or_else(|| missing("there is no such destination"))?.clone();
-    let mut db = request::begin(&frame.visit.app.pool, frame.visit.tenant.as_deref()).await?;
+    let mut db = frame.visit.begin_for_any().await?;
     let errors = destinations::recent_errors(&mut db, &frame.visit.caller, &name).await?;
     Ok(render(&DestinationPage { frame, destination, errors }))
+}
+
+#[derive(Deserialize)]
+pub struct Switch {
+    action: Choice,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Choice {
+    Pause,
+    Resume,
+}
+
+pub async fn switch(Path(name): Path<String>, Signed(visit, form): Signed<Switch>) -> Result<Redirect, Refusal> {
+    auth::require(&visit.caller, Permission::Manage)?;
+    let mut db = visit.begin_for_any().await?;
+    destinations::switch(&mut db, &visit.caller, &name, form.action == Choice::Pause).await?;
+    db.commit().await?;
+    Ok(Redirect::to(&visit.link(destination_path(&name), &[])))
 }
 
 /// The open tenant's own destination, else the shared one. One that was removed shows while it has effects.

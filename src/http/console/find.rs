@@ -11,7 +11,6 @@ use super::response::{Refusal, link, render};
 use super::session::Visit;
 use super::words;
 use crate::db::console::find::{self, Match, Sort};
-use crate::db::request;
 
 /// A line of a log has a few. More is a whole file, pasted by mistake.
 const MOST_UUIDS: usize = 50;
@@ -35,7 +34,7 @@ pub async fn find(visit: Visit, Query(Find { q }): Query<Find>) -> Result<Respon
     let text = q.trim();
     let uuids = text.as_bytes().windows(36).filter_map(|bytes| Uuid::try_parse_ascii(bytes).ok());
     let uuids: Vec<_> = uuids.take(MOST_UUIDS).collect();
-    let mut db = request::begin(&visit.app.pool, visit.tenant.as_deref()).await?;
+    let mut db = visit.begin_for_any().await?;
     let mut matches = find::matches(&mut db, &visit.caller, text, &uuids).await?;
     drop(db);
     // Turns and tenants are often named by UUIDs too, and a line that has a key means that effect.

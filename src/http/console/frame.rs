@@ -2,7 +2,6 @@
 
 use super::response::destination_path;
 use super::session::Visit;
-use crate::db::request;
 use crate::db::status::{self, Audience, Destination, Status};
 use crate::effect::State;
 use crate::http::Problem;
@@ -85,7 +84,7 @@ impl Frame {
 async fn read_status(visit: &Visit) -> Result<Status, Problem> {
     let tenant = visit.tenant.as_deref();
     let audience = if visit.is_operator() { Audience::Operator(&visit.caller.hash, tenant) } else { Audience::Tenant };
-    let mut db = request::begin(&visit.app.pool, tenant).await?;
+    let mut db = visit.begin_for_any().await?;
     let status = status::read(&mut db, audience).await?;
     db.commit().await?;
     Ok(status)

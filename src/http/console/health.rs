@@ -10,6 +10,7 @@ pub fn health(destination: &Destination, status: &Status) -> (&'static str, &'st
     let word = match why {
         _ if destination.removed => return ("Removed", ""),
         Why::Paused => "Paused",
+        Why::Gone => "Gone",
         Why::Down => "Down",
         Why::TenantsDown => "Partly down",
         Why::ProviderWait => "Throttled",

@@ -61,7 +61,7 @@ pub fn router() -> Router<Arc<App>> {
         .route("/decisions", post(actions::propose))
         .route("/decisions/{id}", get(actions::show).post(actions::carry_out))
         .route("/destinations", get(destinations::list))
-        .route("/destinations/{name}", get(destinations::show))
+        .route("/destinations/{name}", get(destinations::show).post(destinations::switch))
         .route("/suppressions", get(suppressions::list).post(suppressions::change))
         .route("/turns", get(turns::show).post(turns::settle))
         .route("/assets/console.css", asset("text/css; charset=utf-8", include_str!("assets/console.css")))

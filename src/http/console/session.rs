@@ -78,7 +78,13 @@ impl Visit {
 
     /// A transaction that sees the tenant, and nobody else.
     pub async fn begin(&self) -> Result<PgTransaction<'static>, Problem> {
-        Ok(request::begin(&self.app.pool, Some(self.open_tenant()?)).await?)
+        self.open_tenant()?;
+        self.begin_for_any().await
+    }
+
+    /// The same, for what an operator may also do with no tenant open.
+    pub async fn begin_for_any(&self) -> Result<PgTransaction<'static>, Problem> {
+        Ok(request::begin(&self.app.pool, self.tenant.as_deref()).await?)
     }
 
     pub fn open_tenant(&self) -> Result<&str, Problem> {
