@@ -86,7 +86,8 @@ pub struct Reaped {
 /// Erases one batch, and gives its size. The books for `status` are kept in the same round trip.
 pub async fn erase_old(session: &mut Session, keep_for: Duration) -> Result<i32> {
     let statement = sqlx::query(
-        "select sendonce.erase_old(make_interval(secs => $1)) from sendonce.tally(), sendonce.erase_old_breakers()",
+        "select sendonce.erase_old(make_interval(secs => $1))
+         from sendonce.tally(), sendonce.erase_old_breakers(), sendonce.tidy_streams()",
     )
     .bind(keep_for.as_secs_f64());
     Ok(session.row::<(_,)>(statement).await?.0)

@@ -128,7 +128,7 @@ begin
         if exists (select from sendonce.dependencies where id = q.id and unapproved) then
             q.due_at := 'infinity';
         end if;
-        update sendonce.dependencies set met = met and role = 'draft', unapproved = null where id = q.id;
+        update sendonce.dependencies set met = false, unapproved = null where id = q.id and role <> 'draft';
     end if;
     return q;
 end $$;

@@ -103,7 +103,7 @@ begin
 
     q.blocked := false;
     q := sendonce.inherit(q);
-    update sendonce.dependencies set met = true where id = q.id and not met;
+    update sendonce.dependencies set met = true, parts = null where id = q.id;
     update sendonce.queue set blocked = false, waits_for = null, place = case when lane is not null then place end
     where id = q.id;
     perform sendonce.settle(q);

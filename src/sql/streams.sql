@@ -244,11 +244,16 @@ begin
     loop
         perform sendonce.release_draft(chosen.id, chosen.written_at);
     end loop;
+    return exists (select from sendonce.streams);
+end $$;
 
+-- Ends the streams that their apps have left, and deletes the drafts of those that have ended.
+create or replace function sendonce.tidy_streams() returns void language plpgsql
+set enable_seqscan = on set enable_hashjoin = on as $$
+begin
     perform sendonce.give_up_stream(s.id) from sendonce.streams s left join sendonce.drafts t on t.key = s.key
     where s.resting and greatest(s.released_at, t.written_at) < now() - interval '1 hour' limit 100;
     delete from sendonce.drafts where key = any (array(
         select key from sendonce.drafts t where not exists (select from sendonce.streams s where s.key = t.key)
         for update skip locked));
-    return exists (select from sendonce.streams);
 end $$;
