@@ -148,6 +148,9 @@ pub enum Outcome {
     Refused(String),
     /// The provider refused it for good, and blames the recipient or this very message. The part always fails.
     Undeliverable(String),
+    /// Like `Refused`, with an answer that is kept as the receipt.
+    /// `settles` if that is the provider's answer to every attempt under the key, so that none of them is in doubt.
+    Answered { reason: String, receipt: Receipt, settles: bool },
     /// The provider did not take it now: try again, with backoff.
     Retry(String),
     /// Like `Retry`, but no sooner than `wait`.
@@ -173,7 +176,7 @@ impl Outcome {
         match self {
             Self::Refused(reason) | Self::Retry(reason) | Self::Broken(reason) | Self::Unknown(reason) => reason,
             Self::InDoubt(reason) | Self::RetryAfter { reason, .. } | Self::Wait { reason, .. } => reason,
-            Self::Undeliverable(reason) | Self::Gone(reason) => reason,
+            Self::Undeliverable(reason) | Self::Gone(reason) | Self::Answered { reason, .. } => reason,
             Self::Sent(_) => "sent".into(),
             Self::Unsent => "nothing was written".into(),
         }

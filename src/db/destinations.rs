@@ -111,6 +111,25 @@ pub async fn set(
     Ok(statement.fetch_one(db).await.map_err(DbError)?)
 }
 
+/// The names and sealed settings of the own destinations of a token's tenant.
+pub async fn own_settings(db: &mut PgConnection, token: &Hash) -> Result<Vec<(String, Vec<u8>)>> {
+    let statement = sqlx::query_as("select * from sendonce.own_settings($1, false)");
+    Ok(statement.bind(token).fetch_all(db).await.map_err(DbError)?)
+}
+
+/// The sealed settings of one, which nobody else can set until the transaction ends.
+pub async fn lock_settings(db: &mut PgConnection, by: Manager<'_>, name: &str) -> Result<Option<Vec<u8>>> {
+    let statement = match by {
+        Manager::Owner(tenant) => {
+            sqlx::query_scalar("select sealed from sendonce.own_settings_for($1, true) where name = $2").bind(tenant)
+        }
+        Manager::Token(hash) => {
+            sqlx::query_scalar("select sealed from sendonce.own_settings($1, true) where name = $2").bind(hash)
+        }
+    };
+    Ok(statement.bind(name).fetch_optional(db).await.map_err(DbError)?)
+}
+
 /// Gives how many effects ended with the destination, or `None` if there is no such destination.
 ///
 /// Each batch commits by itself, so that no lock is held for long and an interrupted removal can be repeated.
@@ -132,7 +151,7 @@ pub async fn remove(pool: &PgPool, by: Manager<'_>, name: &str) -> Result<Option
     }
 }
 
-/// A destination as a tenant sees it. Its settings cannot be read back.
+/// A destination as a tenant sees it.
 #[derive(Serialize, sqlx::FromRow, utoipa::ToSchema)]
 #[schema(as = Destination)]
 pub struct Usable {
@@ -144,6 +163,9 @@ pub struct Usable {
     pub down_since: Option<DateTime<Utc>>,
     /// The last failure since it last worked. A shared destination shows none.
     pub error: Option<String>,
+    /// The host and path of one of the tenant's own, for a token with the scope `manage`.
+    #[sqlx(skip)]
+    pub url: Option<String>,
 }
 
 /// The destinations that the current tenant may use.
@@ -156,11 +178,17 @@ pub struct Listed {
     pub tenant: Option<String>,
     pub name: String,
     pub kind: String,
+    /// The host and path of a tenant's own, once `sealed` has been opened.
+    #[sqlx(skip)]
+    pub url: Option<String>,
+    #[serde(skip)]
+    pub sealed: Option<Vec<u8>>,
 }
 
 /// All destinations, or one tenant's own.
 pub async fn list(db: &mut PgConnection, tenant: Option<&str>) -> Result<Vec<Listed>> {
-    let statement = "select tenant, name, kind from sendonce.destinations
+    let statement = "select tenant, name, kind, sealed
+                     from sendonce.destinations left join sendonce.sealed_settings on destination = id
                      where not removed and ($1::text is null or tenant = $1) order by tenant nulls first, name";
     Ok(sqlx::query_as(statement).bind(tenant).fetch_all(db).await.map_err(DbError)?)
 }

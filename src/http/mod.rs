@@ -8,6 +8,7 @@ mod connections;
 mod console;
 mod health;
 mod metrics;
+mod own;
 mod problem;
 
 use std::future::ready;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
-use url::{Host, Url};
+use url::{Host, Position, Url};
 
 use super::net::Net;
 use super::{Destination, Kind};
@@ -14,6 +14,9 @@ const MOST_BYTES: usize = 64 << 10;
 const MOST_CONCURRENCY: usize = 64;
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(600);
 const LONGEST_GIVE_UP: Duration = Duration::from_secs(30 * 86_400);
+
+/// The secrets that a destination hands to its server, as JSON pointers. Each of `headers` is one too.
+const HANDED_OVER: &[&str] = &["/token", "/password", "/oauth/client_secret", "/oauth/refresh_token"];
 
 /// Checks, seals and opens tenants' settings.
 pub struct Own {
@@ -33,22 +36,53 @@ impl Own {
         }
     }
 
-    /// Checks new settings, and gives them sealed too. It looks the host up, and connects to nothing.
+    /// Checks new settings, and gives them sealed too. It looks the hosts up, and connects to nothing.
     pub async fn accept(&self, tenant: &str, name: &str, values: Map<String, Value>) -> Result<(Destination, Vec<u8>)> {
         let plain = serde_json::to_vec(&values)?;
         ensure!(plain.len() <= MOST_BYTES, "a destination's settings take at most 64 KiB");
-        let url = values.get("url").and_then(Value::as_str).and_then(|url| Url::parse(url).ok());
+        let urls = urls(&values);
         let destination = self.read(name, values)?;
-        if let Some(host) = url.and_then(|url| Host::parse(url.host_str()?).ok()) {
-            self.net.vet(&host).await.map_err(|why| Settings::default().invalid("url", why))?;
+        for (key, url) in urls {
+            if let Some(host) = url.host_str().and_then(|host| Host::parse(host).ok()) {
+                self.net.vet(&host).await.map_err(|why| Settings::default().invalid(&key, why))?;
+            }
         }
         Ok((destination, self.keys.seal(tenant, name, &plain)?))
     }
 
+    /// Like [`Self::accept`], for the sealed settings with `changes` laid over them. A null takes a setting away.
+    pub async fn accept_changes(
+        &self,
+        tenant: &str,
+        name: &str,
+        sealed: &[u8],
+        changes: Map<String, Value>,
+    ) -> Result<(Destination, Vec<u8>)> {
+        let old = self.unseal(tenant, name, sealed)?;
+        let mut new = old.clone();
+        merge(&mut new, &changes);
+        // Otherwise, whoever may change a destination could read its secrets by pointing it at a server of their own.
+        let known: Vec<_> = urls(&old).into_iter().map(|(key, url)| (key, server(&url))).collect();
+        if let Some((key, _)) = urls(&new).into_iter().find(|(key, url)| !known.contains(&(key.clone(), server(url)))) {
+            let kept = kept_secrets(old, changes).join("`, `");
+            ensure!(kept.is_empty(), "`{key}` names another server, so give `{kept}` again");
+        }
+        self.accept(tenant, name, new).await
+    }
+
     pub fn open(&self, tenant: &str, name: &str, sealed: &[u8]) -> Result<Destination> {
+        self.read(name, self.unseal(tenant, name, sealed)?)
+    }
+
+    /// The setting `url` without its login and query. `None` if there is none, or no key opens the settings.
+    pub fn address(&self, tenant: &str, name: &str, sealed: &[u8]) -> Option<String> {
+        let url = Url::parse(self.unseal(tenant, name, sealed).ok()?.get("url")?.as_str()?).ok()?;
+        Some(server(&url) + url.path())
+    }
+
+    fn unseal(&self, tenant: &str, name: &str, sealed: &[u8]) -> Result<Map<String, Value>> {
         let plain = self.keys.open(tenant, name, sealed);
-        let plain = plain.context("a worker's SENDONCE_SECRET_KEY does not open this destination's settings")?;
-        self.read(name, serde_json::from_slice(&plain)?)
+        Ok(serde_json::from_slice(&plain.context("SENDONCE_SECRET_KEY does not open this destination's settings")?)?)
     }
 
     fn read(&self, name: &str, values: Map<String, Value>) -> Result<Destination> {
@@ -67,5 +101,44 @@ impl Own {
             ensure!(holds, Settings::default().invalid(key, why));
         }
         Ok(destination)
+    }
+}
+
+/// Every setting that is an address, with its name.
+fn urls(values: &Map<String, Value>) -> Vec<(String, Url)> {
+    let own = values.iter().filter(|(key, _)| key.ends_with("url")).map(|(key, value)| (key.clone(), value));
+    let token_url = values.get("oauth").map(|oauth| ("oauth.token_url".to_owned(), &oauth["token_url"]));
+    token_url.into_iter().chain(own).filter_map(|(key, value)| Some((key, Url::parse(value.as_str()?).ok()?))).collect()
+}
+
+fn server(url: &Url) -> String {
+    format!("{}://{}", url.scheme(), &url[Position::BeforeHost..Position::AfterPort])
+}
+
+/// The names of the secrets that a server is handed, and that `changes` leaves as they were.
+fn kept_secrets(old: Map<String, Value>, changes: Map<String, Value>) -> Vec<String> {
+    let with_login = urls(&old).into_iter().filter(|(_, url)| url.password().is_some());
+    let headers = old.get("headers").and_then(Value::as_object).into_iter().flat_map(Map::keys);
+    let pointers: Vec<_> = (HANDED_OVER.iter().map(|pointer| pointer.to_string()))
+        .chain(with_login.map(|(key, _)| format!("/{}", key.replace('.', "/"))))
+        .chain(headers.map(|name| format!("/headers/{}", name.replace('~', "~0"))))
+        .collect();
+    let (old, changes) = (Value::Object(old), Value::Object(changes));
+    let is_kept = |pointer: &&String| {
+        let section = &pointer[..pointer.rfind('/').unwrap_or_default()];
+        let is_changed = changes.pointer(pointer).is_some() || changes.pointer(section).is_some_and(Value::is_null);
+        old.pointer(pointer).is_some_and(|value| !value.is_null()) && !is_changed
+    };
+    pointers.iter().filter(is_kept).map(|pointer| pointer[1..].replace('/', ".")).collect()
+}
+
+/// JSON Merge Patch (RFC 7396).
+fn merge(values: &mut Map<String, Value>, changes: &Map<String, Value>) {
+    for (key, change) in changes {
+        match (values.get_mut(key), change) {
+            (_, Value::Null) => drop(values.remove(key)),
+            (Some(Value::Object(section)), Value::Object(changes)) => merge(section, changes),
+            _ => drop(values.insert(key.clone(), change.clone())),
+        }
     }
 }

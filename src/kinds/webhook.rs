@@ -46,8 +46,7 @@ fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     if !dedupe_window.is_zero() {
         endpoint.client.dedupes();
     }
-    // Tenants read their effects' errors, and a shared receiver's pages are not for them.
-    let keep = if net.is_for_tenants() { KEPT_BYTES } else { 0 };
+    let keep = if endpoint.is_quoted() { KEPT_BYTES } else { 0 };
     Ok(Box::new(Webhook { endpoint, keep, signers, dedupe_window }))
 }
 
@@ -85,7 +84,7 @@ impl Sender for Webhook {
         if let Some(traceparent) = &parcel.traceparent {
             request = request.header("traceparent", traceparent);
         }
-        self.endpoint.prepare(request, parcel.payload.clone(), read).await
+        self.endpoint.prepare(request, parcel.payload.clone(), |reply| read(&self.endpoint, reply)).await
     }
 
     fn recovery(&self) -> Recovery {
@@ -106,8 +105,8 @@ impl Sender for Webhook {
     }
 }
 
-fn read(reply: Reply) -> Outcome {
-    let reason = || Endpoint::reason(&reply);
+fn read(endpoint: &Endpoint, reply: Reply) -> Outcome {
+    let reason = || endpoint.reason(&reply);
     match reply.status.as_u16() {
         status @ 200..=299 => Outcome::Sent(Receipt::from_iter([("status", status)])),
         400 | 409 | 422 => Outcome::Refused(reason()),

@@ -80,7 +80,8 @@ begin
     q.due_at := case when l.send_at > now() then l.send_at end;
     case action
         when 'retry' then
-            q.parts := sendonce.change_parts(q.parts, '{failed}', '{"state": "pending", "error": null}');
+            q.parts := sendonce.change_parts(
+                q.parts, '{failed}', '{"state": "pending", "error": null, "receipt": null}');
             -- A message that could not be rendered was never split.
             q.parts := nullif(q.parts, sendonce.parts_of(null));
             q := sendonce.wait_again(q);

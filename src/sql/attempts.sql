@@ -88,9 +88,9 @@ create or replace function sendonce.read_results(results jsonb) returns table (
     part int, outcome text, reason text, receipt jsonb, wait float8, for_good boolean,
     is_try boolean, is_setback boolean
 ) language sql immutable as $$
-    select r.*, m.is_try, m.is_setback
+    select r.part, r.outcome, r.reason, coalesce(r.receipt, r.answer), r.wait, r.for_good, m.is_try, m.is_setback
     from jsonb_to_recordset(results)
-        r (part int, outcome text, reason text, receipt jsonb, wait float8, for_good boolean),
+        r (part int, outcome text, reason text, receipt jsonb, answer jsonb, wait float8, for_good boolean),
     lateral (select * from (values
         ('sent',      true,  false),
         ('refused',   true,  false),
@@ -129,19 +129,26 @@ begin
 
         q.error := coalesce(r.reason, q.error);
         change := case
-            when r.outcome = 'sent' then jsonb_build_object('state', 'sent', 'receipt', r.receipt, 'error', null)
+            when r.outcome = 'sent' then '{"state": "sent", "error": null}'
+            when r.outcome = 'refused' and r.for_good then jsonb_build_object(
+                'state', 'failed', 'error', r.reason, 'unknown_since', null, 'identity', null)
             when r.outcome = 'unknown' then jsonb_build_object(
                 'state', case when recovers and attempt -> 'blind' is null and r.for_good is not true then 'checking'
                     else 'unknown' end,
                 'unknown_since', coalesce(part -> 'unknown_since', to_jsonb(coalesce(q.claimed_at, now()))),
                 'identity', coalesce(part -> 'identity', attempt -> 'identity'),
                 'resent', coalesce(part -> 'resent', attempt -> 'blind'), 'error', r.reason)
-            -- A refusal speaks only for its own attempt.
+            -- Any other refusal speaks only for its own attempt.
             when r.outcome in ('refused', 'unsettled') then jsonb_build_object(
                 'state', case when part ? 'unknown_since' then 'unknown' else 'failed' end, 'error', r.reason)
         end;
         if change is not null then
-            q.parts := jsonb_set(sendonce.parts_of(q), array[r.part::text], jsonb_strip_nulls(part || change));
+            part := jsonb_strip_nulls(part || change);
+            -- Added last, since the nulls in an API's answer are part of it.
+            if r.receipt is not null and part ->> 'state' in ('sent', 'failed') then
+                part := part || jsonb_build_object('receipt', r.receipt);
+            end if;
+            q.parts := jsonb_set(sendonce.parts_of(q), array[r.part::text], part);
         end if;
     end loop;
     return q;

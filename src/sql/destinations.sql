@@ -36,6 +36,19 @@ end $$;
 create or replace trigger changed before update on sendonce.destinations
 for each row execute function sendonce.destination_changed();
 
+-- Makes changes to a tenant's destinations go one at a time.
+create or replace function sendonce.lock_destinations(tenant text) returns void language sql as $$
+    select pg_advisory_xact_lock(sendonce.short_hash('sendonce.destinations', $1))
+$$;
+
+-- The sealed settings of a tenant's own destinations. If `locked`, nobody else sets them until the transaction ends.
+create or replace function sendonce.own_settings_for(tenant text, locked boolean)
+returns table (name text, sealed bytea) language sql as $$
+    select sendonce.lock_destinations($1) where $2;
+    select d.name, s.sealed from sendonce.destinations d join sendonce.sealed_settings s on s.destination = d.id
+    where d.tenant = $1 and not d.removed
+$$;
+
 -- Creates or replaces a tenant's own destination, and gives whether it is new.
 -- One that was removed comes back under its old id, so that the effects which failed with it can be retried.
 create or replace function sendonce.set_destination_for(
@@ -50,7 +63,7 @@ begin
     give_up_after := sendonce.span(give_up_after, '1000 years');
     perform sendonce.refuse(coalesce(sendonce.check_id('tenant', tenant), sendonce.check_id('name', name),
         case when give_up_after is null then 'give_up_after is negative or over 1000 years' end));
-    perform pg_advisory_xact_lock(sendonce.short_hash('sendonce.destinations', tenant));
+    perform sendonce.lock_destinations(tenant);
     select * into old from sendonce.destinations d
     where d.tenant = tenant and d.name = name and (not d.removed or d.kind = kind)
     order by d.removed limit 1 for no key update;
@@ -147,6 +160,11 @@ create or replace function sendonce.set_destination(
     give_up_after interval, recovers boolean, sealed bytea, edits boolean, draft_rate float8
 ) returns boolean language sql security definer set search_path = pg_catalog, pg_temp as $$
     select sendonce.set_destination_for(sendonce.managed_tenant($1), $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
+$$;
+
+create or replace function sendonce.own_settings(hash bytea, locked boolean) returns table (name text, sealed bytea)
+language sql security definer set search_path = pg_catalog, pg_temp as $$
+    select * from sendonce.own_settings_for(sendonce.managed_tenant($1), $2)
 $$;
 
 create or replace function sendonce.remove_destination(hash bytea, name text, again boolean default false) returns int

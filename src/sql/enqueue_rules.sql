@@ -13,7 +13,8 @@ language sql stable as $$
 $$;
 
 create or replace function sendonce.report_destination(tenant text, name text) returns int language sql stable as $$
-    select d.id from (select * from sendonce.destinations_for($1, $2) limit 1) d where d.family = 'webhook'
+    select d.id from (select id from sendonce.destinations_for($1, $2) limit 1) f, sendonce.destinations d
+    where d.id = f.id and d.family = 'webhook' and d.kind <> 'http'
 $$;
 
 create or replace function sendonce.check_ids(tenant text, turn text, slot text) returns text language sql immutable

@@ -46,13 +46,13 @@ async fn an_own_destination_hides_the_shared_one_and_changes_without_a_restart()
 }
 
 #[tokio::test]
-async fn settings_cannot_be_read_back_and_shared_destinations_tell_nothing_of_others() {
+async fn secrets_cannot_be_read_back_and_shared_destinations_tell_nothing_of_others() {
     let hook = Receiver::start().await;
     let shared = format!("{}{}tenants = ['globex']", hook.destination("open", "0s"), hook.destination("closed", "0s"));
     let rig = Rig::new(&format!("{LOOPBACK}{shared}")).await;
     let server = Served::start(keyed(&rig, "serve")).await;
     let api = server.client(&rig, MANAGER).await;
-    let mut seen = api.put(CRM, webhook(&format!("{}/hush-hush", hook.url))).await.ok().to_string();
+    let mut seen = api.put(CRM, webhook(&format!("{}/hooks?key=hush-hush", hook.url))).await.ok().to_string();
     rig.sql("update sendonce.destinations set error = 'no mailbox bob@globex' where tenant is null").await;
 
     let listed = api.get("/v1/destinations").await.ok();
@@ -79,6 +79,53 @@ async fn settings_cannot_be_read_back_and_shared_destinations_tell_nothing_of_ot
 }
 
 #[tokio::test]
+async fn a_tenant_reads_its_address_and_its_receivers_words_and_changes_one_setting() {
+    let (shared, first, second) = (Receiver::start().await, Receiver::start().await, Receiver::start().await);
+    let rig = Rig::new(&format!("{LOOPBACK}{}", shared.destination("all", "0s"))).await;
+    let server = Served::start(keyed(&rig, "run")).await;
+    let (api, reader) = (server.client(&rig, MANAGER).await, server.client(&rig, "--tenant acme").await);
+    let mut settings = webhook(&format!("{}/hooks?key=hush-query", first.url));
+    settings["headers"] = json!({"X-Key": "hush-header"});
+    assert_eq!(api.put(CRM, settings).await.ok()["url"], format!("{}/hooks", first.url));
+    assert_eq!(reader.get(CRM).await.ok()["url"], json!(null));
+    let listed = "select sendonce.set_tenant('acme'); select name, kind, own from sendonce.list_destinations()";
+    assert!(rig.session("app").await.sql(listed).await.ends_with("all|webhook|f\ncrm|webhook|t"));
+
+    let page = format!("No\n  `amount`: hush-query hush-header {WEBHOOK_SECRET} {}", "x".repeat(4 << 20));
+    let quoted = "HTTP 400 Bad Request: No `amount`: [token] [token] whsec_[token] xxx";
+    for (hook, name, start, length) in [(&first, "crm", quoted, 322), (&shared, "all", "HTTP 400 Bad Request", 20)] {
+        hook.script([Reply::status(400).body(&page)]);
+        let row = rig.until_state(&rig.enqueue(effect(name, json!({}))).await, "failed").await;
+        assert!(row["error"].as_str().is_some_and(|error| error.starts_with(start) && error.len() == length), "{row}");
+    }
+
+    api.patch(CRM, json!({"url": format!("{}/moved", first.url), "headers": {"X-More": "1"}})).await.ok();
+    keyed(&rig, "destination change crm --tenant acme headers.X-More= rate=50/s").output().await.ok();
+    send(&rig, "acme").await;
+    let last = first.requests().pop().unwrap();
+    assert_eq!([last.uri.path(), last.header("x-key"), last.header("x-more")], ["/moved", "hush-header", ""]);
+    assert!(keyed(&rig, "destination list").output().await.ok().contains(&format!("{}/moved", first.url)));
+
+    api.patch(CRM, json!({"url": second.url})).await.refused(422, "give `headers.X-Key` again");
+    api.patch(CRM, json!({"rate": "fast"})).await.refused(422, "`rate`");
+    api.patch("/v1/destinations/all", json!({"rate": "1/s"})).await.refused(404, "of its own");
+    reader.patch(CRM, json!({"rate": "1/s"})).await.refused(403, "manage");
+    api.patch(CRM, json!({"url": second.url, "headers": null})).await.ok();
+    assert_eq!(second.count(&send(&rig, "acme").await), 1);
+    assert_eq!(second.requests()[0].header("x-key"), "");
+}
+
+#[tokio::test]
+async fn a_token_server_at_a_private_address_is_refused_too() {
+    let (hook, oauth) = (Receiver::start().await, TokenServer::start(json!(60)).await);
+    let rig = Rig::new("").await;
+    let mut settings = webhook(&hook.url);
+    settings["oauth"] = oauth.settings();
+    let set = keyed(&rig, "destination set crm --tenant acme --file -").stdin(settings.to_string());
+    set.output().await.fails_with("`oauth.token_url`: the host is at a private address");
+}
+
+#[tokio::test]
 async fn a_tenant_cannot_take_what_only_the_operator_may() {
     let hook = Receiver::start().await;
     let rig = Rig::new(LOOPBACK).await;
@@ -87,6 +134,8 @@ async fn a_tenant_cannot_take_what_only_the_operator_may() {
     let file = rig.file("ca.pem", "");
     for (key, value) in [
         ("ca", json!(file)),
+        ("client_cert", json!(file)),
+        ("proxy", json!(hook.url)),
         ("concurrency", json!(65)),
         ("timeout", json!("11min")),
         ("give_up_after", json!("31d")),

@@ -129,9 +129,9 @@ impl Signal {
             Outcome::Broken(_) => Self::Broken,
             Outcome::Wait { scope: Scope::Destination, .. } => Self::Wait,
             Outcome::Unknown(_) | Outcome::InDoubt(_) => Self::Unanswered,
-            Outcome::Refused(_) => Self::Refused,
+            Outcome::Refused(_) | Outcome::Answered { settles: false, .. } => Self::Refused,
             Outcome::Retry(_) | Outcome::RetryAfter { .. } => Self::Failed,
-            Outcome::Undeliverable(_) => Self::Answered,
+            Outcome::Undeliverable(_) | Outcome::Answered { settles: true, .. } => Self::Answered,
             Outcome::Wait { scope: Scope::Effect, .. } | Outcome::Unsent => return None,
         })
     }
@@ -146,7 +146,11 @@ pub struct PartResult {
     pub receipt: Option<Receipt>,
     wait: Option<f64>,
     signal: Option<Signal>,
+    /// Whether the outcome is the last word on the key, whatever became of earlier attempts.
     for_good: bool,
+    /// The receipt of a refusal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    answer: Option<Receipt>,
 }
 
 impl PartResult {
@@ -168,6 +172,10 @@ impl PartResult {
                 Self { part, outcome: Verdict::Sent, receipt: Some(receipt), ..Self::default() }
             }
             Outcome::Refused(reason) | Outcome::Undeliverable(reason) => failed(Verdict::Refused, reason),
+            Outcome::Answered { reason, mut receipt, settles } => {
+                scrub(&mut receipt, false);
+                Self { answer: Some(receipt), for_good: settles, ..failed(Verdict::Refused, reason) }
+            }
             Outcome::Retry(reason) => failed(Verdict::Retry, reason),
             Outcome::RetryAfter { reason, wait } => Self { wait: seconds(wait), ..failed(Verdict::Retry, reason) },
             Outcome::Broken(reason) | Outcome::Gone(reason) => failed(Verdict::Broken, reason),

@@ -1,7 +1,6 @@
 //! `/v1/destinations`: what a tenant may use, and its own.
 
 use axum::Json;
-use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -10,7 +9,7 @@ use super::body::SMALL;
 use super::call::{Call, Unchecked};
 use crate::db::destinations::{self, Manager, Usable};
 use crate::db::tokens::Permission;
-use crate::http::Problem;
+use crate::http::{Problem, own};
 
 #[derive(Serialize, ToSchema)]
 pub struct Destinations {
@@ -27,6 +26,11 @@ struct Settings {
     others: Map<String, Value>,
 }
 
+/// Some of those fields.
+#[derive(Deserialize, ToSchema)]
+#[schema(value_type = std::collections::HashMap<String, Value>, examples(json!({"rate": "5/s"})))]
+struct Changes(Map<String, Value>);
+
 #[derive(Serialize, ToSchema)]
 pub struct Removed {
     /// How many of its effects ended just now. Those being sent or not yet committed end later.
@@ -41,13 +45,13 @@ pub struct Removed {
     responses((status = OK, description = "By name", body = Destinations))
 )]
 pub async fn list_destinations(call: Unchecked) -> Result<Json<Destinations>, Problem> {
-    let mut transaction = call.require(Permission::Read)?.begin().await?;
-    Ok(Json(Destinations { destinations: destinations::usable(&mut *transaction).await? }))
+    let call = call.require(Permission::Read)?;
+    Ok(Json(Destinations { destinations: own::usable(&call.app, &call.caller).await? }))
 }
 
 /// Look at one destination
 ///
-/// Scope `read`. Its settings cannot be read back.
+/// Scope `read`. Of its settings, only the host and path of its `url` can be read back, and only with `manage`.
 #[utoipa::path(
     get, path = "/v1/destinations/{name}", tag = "destinations",
     params(("name" = String, Path, min_length = 1, max_length = 255)),
@@ -69,18 +73,27 @@ pub async fn get_destination(call: Unchecked) -> Result<Json<Usable>, Problem> {
 )]
 pub async fn set_destination(call: Unchecked) -> Result<Json<Usable>, Problem> {
     let mut call = call.require(Permission::Manage)?;
-    if !call.app.config.keys.can_seal() {
-        let why = "tenants' own destinations are off until the operator sets SENDONCE_SECRET_KEY";
-        return Err(Problem::new(StatusCode::FORBIDDEN, why));
-    }
     let name: String = call.path().await?;
     let Settings { kind, mut others } = call.json(SMALL).await?;
     others.insert("kind".into(), kind.into());
-    let (destination, sealed) = call.app.own.accept(&call.tenant, &name, others).await.map_err(Problem::invalid)?;
-    let by = Manager::Token(&call.caller.hash);
-    let mut transaction = call.begin().await?;
-    destinations::set(&mut transaction, by, &destination.registration(), &sealed).await?;
-    transaction.commit().await?;
+    own::set(&call.app, &call.caller, &name, others).await?;
+    find(&call, &name).await
+}
+
+/// Change some settings of one of the tenant's own destinations
+///
+/// Scope `manage`. The others stay, and a null takes one away. If an address moves to another server, the secrets
+/// that a server is sent must be given again.
+#[utoipa::path(
+    patch, path = "/v1/destinations/{name}", tag = "destinations", request_body = Changes,
+    params(("name" = String, Path, min_length = 1, max_length = 255)),
+    responses((status = OK, description = "Stored", body = Usable))
+)]
+pub async fn change_destination(call: Unchecked) -> Result<Json<Usable>, Problem> {
+    let mut call = call.require(Permission::Manage)?;
+    let name: String = call.path().await?;
+    let Changes(changes) = call.json(SMALL).await?;
+    own::change(&call.app, &call.caller, &name, changes).await?;
     find(&call, &name).await
 }
 
@@ -100,6 +113,6 @@ pub async fn remove_destination(call: Unchecked) -> Result<Json<Removed>, Proble
 }
 
 async fn find(call: &Call, name: &str) -> Result<Json<Usable>, Problem> {
-    let all = destinations::usable(&mut *call.begin().await?).await?;
+    let all = own::usable(&call.app, &call.caller).await?;
     all.into_iter().find(|one| one.name == name).map(Json).ok_or_else(|| Problem::missing("destination"))
 }

@@ -65,7 +65,12 @@ pub fn router() -> Router<Arc<App>> {
         .routes(routes!(turns::dismiss_turn))
         .routes(routes!(turns::remember, turns::recall))
         .routes(routes!(destinations::list_destinations))
-        .routes(routes!(destinations::get_destination, destinations::set_destination, destinations::remove_destination))
+        .routes(routes!(
+            destinations::get_destination,
+            destinations::set_destination,
+            destinations::change_destination,
+            destinations::remove_destination
+        ))
         .split_for_parts();
     let document = Bytes::from(complete(document).to_json().expect("the document is JSON"));
     router

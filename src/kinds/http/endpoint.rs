@@ -90,19 +90,29 @@ impl Endpoint {
     }
 
     /// Whether the destination sets this header.
-    pub fn sets(&self, name: &HeaderName) -> bool {
-        self.names.contains(name)
+    pub fn sets(&self, name: &str) -> bool {
+        self.names.iter().any(|ours| Self::is_same_header(ours.as_str(), name))
+    }
+
+    /// Compares names in lower case. Servers that pass headers on as variables cannot tell `_` from `-`.
+    pub fn is_same_header(one: &str, other: &str) -> bool {
+        one.split(['-', '_']).eq(other.split(['-', '_']))
+    }
+
+    pub fn has_login(&self) -> bool {
+        !self.secrets.is_empty()
+            || self.oauth.is_some()
+            || self.names.contains(&AUTHORIZATION)
+            || self.client.route.access.trust.client_cert().is_some()
     }
 
     /// The address and all of the login, which together name an account.
     pub fn account(&self) -> SecretString {
         let Self { client, oauth, names, .. } = self;
-        let headers: Vec<_> = names.iter().map(|name| (name, client.headers[name].as_bytes())).collect();
-        let (oauth, certificate) =
-            (oauth.as_ref().map(|oauth| &oauth.identity), client.route.access.trust.client_cert());
-        let headers: Vec<_> = headers.iter().map(|(name, value)| format!("{name} {}", value.escape_ascii())).collect();
-        let certificate = certificate.map(|certificate| BASE64_STANDARD.encode(certificate));
-        serde_json::json!([client.url, headers, oauth, certificate]).to_string().into()
+        let header = |name| format!("{name}: {}", client.headers[name].as_bytes().escape_ascii());
+        let headers: Vec<_> = names.iter().map(header).collect();
+        let certificate = client.route.access.trust.client_cert().map(|it| BASE64_STANDARD.encode(it));
+        serde_json::json!([client.url, headers, oauth.as_ref().map(|it| &it.identity), certificate]).to_string().into()
     }
 
     /// Like [`Client::prepare`], with the login. `read` gets the body as text without secrets.
@@ -161,12 +171,16 @@ impl Endpoint {
         self.client.check().await
     }
 
-    /// A reply's status, and the start of its body if that was kept.
-    pub fn reason(reply: &Reply) -> String {
-        let body = String::from_utf8_lossy(&reply.body);
-        match body.split_whitespace().take(150).collect::<Vec<_>>().join(" ") {
-            words if words.is_empty() => format!("HTTP {}", reply.status),
-            words => format!("HTTP {}: {}", reply.status, quote(&words)),
+    /// Whether errors quote the server. Tenants read their effects' errors, and a shared server's pages are not theirs.
+    pub fn is_quoted(&self) -> bool {
+        self.client.route.access.net.is_for_tenants()
+    }
+
+    /// A reply's status, and the start of its body if the server is quoted.
+    pub fn reason(&self, reply: &Reply) -> String {
+        match quote(&String::from_utf8_lossy(&reply.body)) {
+            words if words.is_empty() || !self.is_quoted() => format!("HTTP {}", reply.status),
+            words => format!("HTTP {}: {words}", reply.status),
         }
     }
 }

@@ -148,6 +148,16 @@ impl Client {
         Request::new(method, request::target(&self.origin, &[&self.base, path].concat()), self.headers.clone())
     }
 
+    /// Begins a JSON request to `PATH?QUERY` below the destination's `url`, whose own query goes first.
+    /// Without a path, it goes to that of the `url`.
+    pub fn request_below(&self, method: Method, target: &str) -> Request {
+        let (path, query) = target.split_once('?').unwrap_or((target, ""));
+        let path = if path.is_empty() { self.url.path().into() } else { [&self.base, path].concat() };
+        let query: Vec<_> = self.url.query().into_iter().chain([query]).filter(|it| !it.is_empty()).collect();
+        let target = if query.is_empty() { path } else { format!("{path}?{}", query.join("&")) };
+        Request::new(method, request::target(&self.origin, &target), self.headers.clone())
+    }
+
     /// Begins a JSON request to the destination's `url` itself, with its query.
     pub fn request_to_url(&self, method: Method) -> Request {
         Request::new(method, self.target.clone(), self.headers.clone())

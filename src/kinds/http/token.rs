@@ -47,5 +47,6 @@ pub(super) fn hide(words: String, secret: &str) -> String {
 
 /// The start of somebody else's words, on one line.
 pub(super) fn quote(words: &str) -> String {
-    words.chars().take(QUOTE_LIMIT).map(|c| if c.is_control() { ' ' } else { c }).collect()
+    let words = words.split(|c: char| c.is_whitespace() || c.is_control()).filter(|word| !word.is_empty());
+    words.flat_map(|word| std::iter::once(' ').chain(word.chars())).skip(1).take(QUOTE_LIMIT).collect()
 }

@@ -122,3 +122,42 @@ impl Proxy {
         Ok(tunnel.oneshot(authority.parse()?).boxed().await.context("the proxy opened no tunnel")?.into_inner())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_tenants_tunnel_goes_only_to_an_address_that_was_judged() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (port, name) = (listener.local_addr().unwrap().port(), Host::Domain("localhost".into()));
+        let proxy = Proxy { host: Host::parse("127.0.0.1").unwrap(), port, tls: None, login: None };
+        let refusal = proxy.tunnel(&Net::for_tenants(&[]), &name, port).await.err().unwrap();
+        assert!(refusal.to_string().contains("private address"));
+
+        let allowed = Net::for_tenants(&["127.0.0.1/32".parse().unwrap()]);
+        for (net, host) in [(allowed, "127.0.0.1"), (Net::default(), "localhost")] {
+            let serve = async {
+                let mut lines = BufReader::new(listener.accept().await.unwrap().0).lines();
+                let first = lines.next_line().await.unwrap();
+                lines.get_mut().write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+                first
+            };
+            let (tunnel, asked) = tokio::join!(proxy.tunnel(&net, &name, port), serve);
+            assert_eq!((tunnel.is_ok(), asked), (true, Some(format!("CONNECT {host}:{port} HTTP/1.1"))));
+        }
+    }
+
+    #[test]
+    fn no_proxy_names_domains_and_ranges() {
+        let matcher = matcher("proxy.example:3128", ".corp.example, 10.0.0.0/8").unwrap();
+        let is_proxied = |url: &str| matcher.intercept(&url.parse().unwrap()).is_some();
+        assert_eq!(
+            ["https://a.example", "https://a.corp.example", "http://10.1.2.3"].map(is_proxied),
+            [true, false, false]
+        );
+    }
+}
