@@ -90,8 +90,22 @@ pub async fn rendering() -> Result<()> {
             let what = format!("{}, {shape}: time a byte, at 8 times the text", out.kind.name);
             report(&what, growth, "x", Goal::AtMost(1.5), &format!("{short:.2} ms, then {long:.1} ms"));
         }
+        if out.kind.family == Family::Chat {
+            let what = format!("{}, 60 kB of nothing but marks", out.kind.name);
+            report(&what, densest_rendering(&out)?, "ms", Goal::AtMost(16.0), "the worst of five texts");
+        }
     }
     Ok(())
+}
+
+/// What it costs to render 60 kB that is nothing but marks, for the worst of several such texts.
+fn densest_rendering(out: &Destination) -> Result<f64> {
+    let to = if out.kind.name == "matrix" { "!1:example.com" } else { "1" };
+    let times = ["**a** ", "*a* ", "`a`b", "*a* **b** `c` ~~d~~ ", "[a](https://e.io/x) "].map(|unit| {
+        let message = json!({"to": to, "text": unit.repeat(60_000 / unit.len()), "format": "markdown"});
+        fastest_rendering(out, message.to_string())
+    });
+    times.into_iter().try_fold(0.0, |worst, time| Ok(time?.max(worst)))
 }
 
 fn fastest_rendering(destination: &Destination, json: String) -> Result<f64> {

@@ -1,6 +1,7 @@
 //! A chat message, and the ways in which it names another.
 
 use serde::Serialize;
+use serde_json::Value;
 
 use super::Attachment;
 
@@ -28,6 +29,8 @@ pub struct Chat {
     buttons: Vec<Button>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     mentions: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    template: Option<Value>,
 }
 
 /// The message of an effect that has been enqueued already. Whatever names it waits until it is sent.
@@ -89,6 +92,11 @@ impl Chat {
     /// CommonMark, which is converted for the provider.
     pub fn markdown(to: impl ToString, text: impl Into<String>) -> Self {
         Self { format: Some("markdown"), ..Self::plain(to, text) }
+    }
+
+    /// One of WhatsApp's approved templates: an object with `name`, `language` and perhaps `components`.
+    pub fn template(to: impl ToString, template: Value) -> Self {
+        Self { to: Some(to.to_string()), template: Some(template), ..Self::default() }
     }
 
     /// Removes a message, with all its pieces, from the chat `to`.

@@ -15,7 +15,9 @@ mod resend;
 mod slack;
 mod smtp;
 mod telegram;
+mod twilio;
 mod webhook;
+mod whatsapp;
 
 use std::time::Duration;
 
@@ -33,8 +35,17 @@ use net::Net;
 pub(crate) use own::Own;
 
 /// The kinds that come with sendonce.
-pub const BUILT_IN: &[Kind] =
-    &[discord::KIND, matrix::KIND, resend::KIND, slack::KIND, smtp::KIND, telegram::KIND, webhook::KIND];
+pub const BUILT_IN: &[Kind] = &[
+    discord::KIND,
+    matrix::KIND,
+    resend::KIND,
+    slack::KIND,
+    smtp::KIND,
+    telegram::KIND,
+    twilio::KIND,
+    webhook::KIND,
+    whatsapp::KIND,
+];
 
 /// One way to send, chosen by a destination's `kind`.
 #[derive(Clone, Copy)]

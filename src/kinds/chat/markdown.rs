@@ -1,5 +1,6 @@
 //! CommonMark, with GitHub's tables, task lists and strikethrough, reduced to text and the marks that chats share.
 
+use std::collections::HashMap;
 use std::mem::discriminant;
 use std::ops::Range;
 
@@ -18,11 +19,11 @@ pub fn parse(written: &str, mentions: &[String]) -> (String, Vec<Span>) {
     let is_diff = written.starts_with("+ ") || written.contains("\n+ ");
     let mut document = Document { source, mentions, is_diff, ..Document::default() };
     // A link's definition is shown as text, so the parser has to be told of it.
-    let with_definitions = Parser::new(if written.contains("]:") { written } else { "" });
+    let definitions = definitions(written);
     let define = |link: BrokenLink| {
-        let address = with_definitions.reference_definitions().get(&reveal(&link.reference))?.dest.to_string();
+        let address = definitions.get(&reveal(&link.reference).to_lowercase())?;
         let is_definition = reveal(&source[link.span.end..source.ceil_char_boundary(link.span.end + 1)]) == ":";
-        (!is_definition && addresses::link(&address).is_some()).then(|| (address.into(), "".into()))
+        (!is_definition).then(|| (address.as_str().into(), "".into()))
     };
     for (event, range) in Parser::new_with_broken_link_callback(source, options, Some(define)).into_offset_iter() {
         // The parser gives a run of text in several events, and an address may lie across them.
@@ -54,6 +55,13 @@ pub fn parse(written: &str, mentions: &[String]) -> (String, Vec<Span>) {
         }
     }
     (document.text, document.spans)
+}
+
+/// The web addresses that lines such as `[1]: https://example.com` define, by their labels in lower case.
+fn definitions(written: &str) -> HashMap<String, String> {
+    let parser = Parser::new(if written.contains("]:") { written } else { "" });
+    let on_the_web = parser.reference_definitions().iter().filter(|(_, link)| addresses::link(&link.dest).is_some());
+    on_the_web.map(|(label, link)| (label.to_lowercase(), link.dest.to_string())).collect()
 }
 
 #[derive(Default)]

@@ -131,6 +131,13 @@ impl<'a> Chat<'a> {
         }
         self
     }
+
+    /// For a provider that has no threads at all.
+    pub(in crate::kinds) fn without_threads(self) -> Result<Self, String> {
+        Some(self.without_threads_under_messages())
+            .filter(|chat| chat.thread.is_none())
+            .ok_or_else(|| bad("`thread`: this destination has no threads"))
+    }
 }
 
 impl<'a> Fields<'a> {

@@ -21,6 +21,7 @@ use uuid::Uuid;
 use super::Rendered;
 use super::http::{Client, Request};
 use crate::effect::{Outcome, piece_key};
+use crate::evidence::Reference;
 pub(super) use button::{Button, ButtonLimits};
 pub use draft::draft;
 pub use file::is_file;
@@ -49,6 +50,11 @@ impl Chat<'_> {
 
     pub(super) fn key_of(&self, number: usize) -> Uuid {
         piece_key(self.key, number)
+    }
+
+    /// What a provider's callbacks are to call a piece.
+    pub(super) fn reference(&self, number: usize) -> String {
+        Reference { key: self.key, piece: number.try_into().unwrap_or(u16::MAX) }.to_string()
     }
 
     /// Cuts the text into pieces that the provider takes. Buttons become links, and what is not text is refused.

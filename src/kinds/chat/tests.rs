@@ -233,8 +233,10 @@ fn cuts_fall_where_a_reader_would_put_them() {
 /// Work is counted in bytes shown to the writer, so that no clock is needed.
 #[test]
 fn awkward_texts_take_work_in_proportion_to_their_length() {
-    let units =
-        ["x", "\u{301}", "🇩🇪", "> ", "- ", "*a ", "**a** ", "[", "![a](b)", "`", "http://", " ", "\n", "|a", "1. >"];
+    let units = [
+        "x", "\u{301}", "🇩🇪", "> ", "- ", "*a ", "**a** ", "[", "![a](b)", "`", "http://", " ", "\n", "|a", "1. >",
+        "\\(", "$a", "_a", "\\*",
+    ];
     for (unit, format) in units.into_iter().flat_map(|unit| [(unit, "plain"), (unit, "markdown")]) {
         let (text, work) = (format!("{}end", unit.repeat(30_000 / unit.len())), Cell::new(0));
         let pieces = cut_with(&text, format, |piece| {
@@ -249,8 +251,10 @@ fn awkward_texts_take_work_in_proportion_to_their_length() {
 
 /// Looking back over a whole run at each of its characters would make this take hours.
 #[test]
-fn long_runs_of_white_space_are_read_once() {
+fn long_runs_are_read_once() {
     assert_eq!(cut(&format!("{}{}", "\r".repeat(300_000), "a".repeat(30)), "plain", 300_010).unwrap().len(), 2);
+    let citations = format!("{}\n\n[1]: http://e.io/{}", "[1] ".repeat(50_000), "a".repeat(1_000_000));
+    assert_eq!(cut(&citations, "markdown", usize::MAX).unwrap()[0].matches("[1]").count(), 50_001);
     let images = format!("a {}{}{}", "![".repeat(30_000), " ".repeat(1_000_000), "]()".repeat(30_000));
     assert_eq!(cut(&images, "markdown", 10).unwrap(), ["a"]);
 }

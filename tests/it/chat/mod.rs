@@ -4,6 +4,7 @@ mod edits;
 mod extras;
 mod markup;
 mod own_kind;
+mod phones;
 mod pieces;
 mod providers;
 mod references;

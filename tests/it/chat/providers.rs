@@ -11,6 +11,8 @@ use crate::conformance::discord::{self, Discord};
 use crate::conformance::matrix::Matrix;
 use crate::conformance::slack::{self, Slack};
 use crate::conformance::telegram::{self, Telegram};
+use crate::conformance::twilio::Twilio;
+use crate::conformance::whatsapp::WhatsApp;
 use crate::conformance::{Api, Fault, Mock, Provider, answer};
 use crate::rig::*;
 
@@ -27,7 +29,14 @@ async fn a_check_tries_the_token_and_sends_nothing() {
         let error = open(&mock.destination("out").replace(A::SECRET, "two words")).err().unwrap().to_string();
         assert!(error.contains("destinations.out.token") && !error.contains("two words"), "{error}");
     }
-    tokio::join!(test::<Telegram>(), test::<Slack>(), test::<Discord>(), test::<Matrix>());
+    tokio::join!(
+        test::<Telegram>(),
+        test::<Slack>(),
+        test::<Discord>(),
+        test::<Matrix>(),
+        test::<WhatsApp>(),
+        test::<Twilio>()
+    );
 }
 
 #[tokio::test]
@@ -184,7 +193,14 @@ async fn a_gateways_status_is_unknown_and_fails_a_probe() {
         }
         assert!(mock.sends().is_empty());
     }
-    tokio::join!(test::<Telegram>(), test::<Slack>(), test::<Discord>(), test::<Matrix>());
+    tokio::join!(
+        test::<Telegram>(),
+        test::<Slack>(),
+        test::<Discord>(),
+        test::<Matrix>(),
+        test::<WhatsApp>(),
+        test::<Twilio>()
+    );
 }
 
 #[tokio::test]

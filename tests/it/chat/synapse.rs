@@ -3,6 +3,8 @@
 use reqwest::Method;
 use tempfile::TempDir;
 
+use super::references::slot;
+use crate::conformance::files::attachment;
 use crate::rig::*;
 
 /// A private Synapse with one user in one room. It listens on loopback, and talks to no other server.
@@ -113,6 +115,31 @@ async fn synapse_takes_threads_long_texts_and_a_repeat_after_its_restart() {
     let receipt = rig.until_state(&key, "sent").await["receipt"].clone();
     let after: Vec<_> = synapse.events().await[events.len()..].iter().map(|event| event["event_id"].clone()).collect();
     assert_eq!(after, [receipt["id"].clone()]);
+}
+
+#[tokio::test]
+async fn synapse_takes_a_file_a_mention_the_longest_edit_and_a_deletion() {
+    let synapse = Synapse::start().await;
+    let rig = Rig::new(&synapse.destination(&synapse.url)).await;
+    let _sendonce = rig.spawn("run");
+    let content: Vec<u8> = (0..=255).cycle().take(2_000_000).collect();
+    let reply = json!({"to": synapse.room, "text": "For <@bot:chat.example>", "mentions": ["@bot:chat.example"],
+                       "attachments": [attachment("résumé 1.pdf", &content)]});
+    let edit = json!({"edit": {"slot": "reply"}, "text": "\"".repeat(29_977)});
+    let keys = rig.enqueue_all([slot("reply", reply), slot("edit", edit)]).await;
+    rig.until_state(&keys[1], "sent").await;
+
+    let [text, file, edit] = &synapse.events().await[..] else { panic!("expected three events") };
+    assert_eq!(text["content"]["m.mentions"]["user_ids"], json!(["@bot:chat.example"]));
+    assert_eq!(text["unsigned"]["m.relations"]["m.replace"]["event_id"], edit["event_id"]);
+    assert_eq!(file["content"]["body"], "résumé 1.pdf");
+    let url = file["content"]["url"].as_str().unwrap().replace("mxc:/", "/_matrix/client/v1/media/download");
+    let download = http_client().get(synapse.url.clone() + &url).bearer_auth(&synapse.token).send().await.unwrap();
+    assert!(download.bytes().await.unwrap() == content);
+
+    let twice = ["delete", "again"].map(|name| slot(name, json!({"delete": {"slot": "reply"}})));
+    rig.until_state(&rig.enqueue_all(twice).await[1], "sent").await;
+    assert!(synapse.events().await[..2].iter().all(|event| event["content"] == json!({})));
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 //!
 //! A kind joins with a [`Provider`] and a line in `conform!`. For HTTP, `Mock` makes one from an [`Api`].
 
+mod changes;
 pub mod discord;
 pub mod files;
 mod html;
@@ -11,7 +12,9 @@ pub mod resend;
 pub mod slack;
 mod smtp;
 pub mod telegram;
+pub mod twilio;
 mod webhook;
+pub mod whatsapp;
 
 use std::time::{Duration, Instant};
 
@@ -108,7 +111,10 @@ conform! {
     smtp: smtp::Relay,
     telegram: Mock<telegram::Telegram>,
     telegram_file: Mock<files::AsFile<telegram::Telegram>>,
+    twilio: Mock<twilio::Twilio>,
     webhook: Mock<webhook::Webhook>,
+    whatsapp: Mock<whatsapp::WhatsApp>,
+    whatsapp_file: Mock<files::AsFile<whatsapp::WhatsApp>>,
 }
 
 const TEXT: &str = "Grüße <b>&amp; *all* @everyone <!channel> 👋";
