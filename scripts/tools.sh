@@ -88,9 +88,29 @@ need_node() {
     need npm nodejs "install Node.js 20.19 or later from https://nodejs.org"
     local folder
     for folder in "$ROOT/tests" "$ROOT/examples/node" "$ROOT/benches/peers/node"; do
-        [[ $folder/node_modules/.package-lock.json -nt $folder/package-lock.json ]] ||
-            npm ci --prefix "$folder" --no-audit --no-fund >&2 || die "could not install the packages of $folder"
+        npm_install "$folder"
     done
+}
+
+# npm_install FOLDER [OPTION...]: installs the packages of FOLDER's lock file, unless they are current.
+npm_install() {
+    [[ $1/node_modules/.package-lock.json -nt $1/package-lock.json ]] ||
+        npm ci --prefix "$@" --no-audit --no-fund >&2 || die "could not install the packages of $1"
+}
+
+# Installs what builds the TypeScript package, and the drivers on which it is tested.
+need_typescript_client() {
+    need_node
+    local tests=$ROOT/tests/typescript
+    (
+        flock 9
+        npm_install "$ROOT/clients/typescript"
+        # Prisma would download its engine for migrations, which the tests do not use, and would report its use.
+        npm_install "$tests" --ignore-scripts
+        cd "$tests" || exit
+        [[ -d node_modules/.prisma ]] ||
+            PRISMA_SCHEMA_ENGINE_BINARY=/bin/false CHECKPOINT_DISABLE=1 node_modules/.bin/prisma generate >&2
+    ) 9<"$tests" || die "could not prepare the TypeScript package's tests"
 }
 
 # Puts promtool on PATH. Debian's package is only unpacked: installing it would start a Prometheus.

@@ -1,4 +1,4 @@
-//! The programs in `examples/`, run as their own comments say.
+//! The programs in `examples/`, run as their own comments say. The gateways are run in [`crate::clients`].
 
 #[expect(dead_code, reason = "the example's `main`")]
 #[path = "../../examples/orders.rs"]
@@ -24,36 +24,12 @@ async fn texts(rig: &Rig, mailpit: &Mailpit) -> Vec<Value> {
     mailpit.mails().await.iter().rev().map(|mail| mail["Snippet"].clone()).collect()
 }
 
-pub async fn kill_and_recover_the_gateway(rig: &Rig, mailpit: &Mailpit, url: &str) {
-    let gateway = |arguments: &[&str], tool_seconds: &str| {
-        let command = Command::new("python").args(["gateway.py"]).args(arguments).folder(EXAMPLES);
-        command.env("DATABASE_URL", url).env("LEASE_SECONDS", "0.5").env("TOOL_SECONDS", tool_seconds)
-    };
-    let ask = ["ask", "acme", "turn-42", "ana@example.com", "Where is it?"];
-    let mut first = gateway(&ask, "600").spawn();
-    first.until_logged("calling a slow tool").await;
-    rig.until_sql("select lease_ends_at > started_at + '1s' from sendonce.all_turns", "t").await;
-    first.kill();
-    rig.until_sql("select lease_ends_at < now() - '0.2s'::interval from sendonce.all_turns", "t").await;
-
-    let second = gateway(&["recover"], "0").output().await.ok();
-    assert_eq!(second, "reply: differs\ncalling a slow tool\nresult: created\nfinished turn-42\n");
-    assert_eq!(gateway(&ask, "0").output().await.ok(), "turn-42 is already finished\n");
-    assert_eq!(texts(rig, mailpit).await, ["I am looking into it: Where is it?", "It arrives today."]);
-}
-
 pub async fn sign_up_twice(rig: &Rig, mailpit: &Mailpit, url: &str) {
     for outcome in [" created ", " replayed "] {
         let node = Command::new("node").args(["node/enqueue.js", "acme", "ana@example.com"]).folder(EXAMPLES);
         assert!(node.env("DATABASE_URL", url).output().await.ok().contains(outcome));
     }
     assert_eq!(texts(rig, mailpit).await, ["Your account is ready."]);
-}
-
-#[tokio::test]
-async fn the_python_gateway_is_killed_in_mid_turn_and_answers_once() {
-    let (rig, mailpit, _sendonce) = install().await;
-    kill_and_recover_the_gateway(&rig, &mailpit, &rig.url("app")).await;
 }
 
 #[tokio::test]

@@ -7,17 +7,17 @@ use futures_util::future::join_all;
 use sendonce::{Mail, Turn};
 use sqlx::postgres::PgConnectOptions;
 
-use crate::examples::{install, kill_and_recover_the_gateway, sign_up_twice};
+use crate::examples::{install, sign_up_twice};
 use crate::rig::*;
 
-struct Pooler {
+pub struct Pooler {
     port: u16,
     _process: Process,
 }
 
 impl Pooler {
     /// Two server connections for each role, taken in turn, so that a client seldom gets the same one twice.
-    async fn start(rig: &Rig, more_settings: &str) -> Self {
+    pub async fn start(rig: &Rig, more_settings: &str) -> Self {
         let (port, server) = (free_port(), rig.superuser_url());
         let users = ["app", "owner", "app.project", "owner.project"]
             .map(|role| format!("\"{}\" \"\"\n", rig.role(role)))
@@ -38,16 +38,9 @@ impl Pooler {
         Self { port, _process: process }
     }
 
-    fn url(&self, rig: &Rig, role: &str) -> String {
+    pub fn url(&self, rig: &Rig, role: &str) -> String {
         format!("postgres://{}@127.0.0.1:{}/{}", rig.role(role), self.port, rig.name)
     }
-}
-
-#[tokio::test]
-async fn the_python_gateway_works_through_it() {
-    let (rig, mailpit, _sendonce) = install().await;
-    let pooler = Pooler::start(&rig, "").await;
-    kill_and_recover_the_gateway(&rig, &mailpit, &pooler.url(&rig, "app")).await;
 }
 
 #[tokio::test]

@@ -1,0 +1,120 @@
+// Turns that survive a crash: beginning them, renewing their leases and recovering them.
+
+import { setTimeout as sleep } from "node:timers/promises";
+
+import { type Database, pooled, row, rows } from "./drivers.js";
+import { StaleError } from "./errors.js";
+import { after, call, sql } from "./sql.js";
+import { type Handler, type Limits, type Run, type Status, Turn, begin, renewal } from "./turn.js";
+
+/** How soon a renewal that failed is tried again, at most. */
+const RETRY_MS = 1000;
+
+export interface TurnsOptions extends Limits {
+  /** Gets what no caller is there to catch: a failed renewal or a recovered turn's error. The default logs it. */
+  onError?: (error: Error) => void;
+}
+
+export interface RecoverOptions {
+  /** Without it, any tenant's turns are taken, for which the role needs `sendonce grant ROLE --recover`. */
+  tenant?: string;
+  /** 10 by default. */
+  atOnce?: number;
+  /** No more turns are taken once it aborts. */
+  signal?: AbortSignal;
+}
+
+/**
+ * Runs one handler for each turn, again after a crash, until it has returned once.
+ * Renewals borrow a connection for a moment, so keep the pool larger than the number of open transactions.
+ */
+export class Turns<Input> {
+  readonly #pool: Database;
+  readonly #handler: Handler<Input>;
+  readonly #options: TurnsOptions;
+
+  constructor(pool: Database, handler: Handler<Input>, options: TurnsOptions = {}) {
+    this.#pool = pooled(pool);
+    this.#handler = handler;
+    this.#options = options;
+  }
+
+  /**
+   * Runs a turn, and gives `started`. Any other answer says why it was not run.
+   * `input` is whatever another process would need to run it, and must suit JSON.
+   * The handler's error is thrown here, and counts as a crash.
+   */
+  async run(tenant: string, turn: string, input: Input): Promise<Status> {
+    const run = await begin(this.#pool, { tenant, turn, input }, this.#options);
+    if (typeof run === "string") return run;
+    await this.#hold(run);
+    return "started";
+  }
+
+  /** Runs the turns whose leases ran out, and gives how many finished. */
+  async recover({ tenant, atOnce = 10, signal }: RecoverOptions = {}): Promise<number> {
+    const scope = tenant === undefined ? undefined : after(call("sendonce.set_tenant", { tenant }));
+    let finished = 0;
+    const rerun = async (run: Run) => {
+      try {
+        await this.#hold(run);
+        finished++;
+      } catch (error) {
+        this.#report(`turn "${run.turn}" of tenant "${run.tenant}" failed`, error);
+      }
+    };
+    while (!signal?.aborted) {
+      const lapsed = await rows<Run>(this.#pool, call("sendonce.recover_turns", { max: atOnce }), scope);
+      if (lapsed.length === 0) break;
+      await Promise.all(lapsed.map(rerun));
+    }
+    return finished;
+  }
+
+  /** Calls `recover` every 5 seconds, or `everyMs`. It returns once `signal` has aborted and its turns have ended. */
+  async keepRecovering({ everyMs = 5000, ...options }: RecoverOptions & { everyMs?: number } = {}): Promise<void> {
+    do {
+      await this.recover(options).catch((error: unknown) => {
+        this.#report("cannot recover turns", error);
+      });
+    } while (await pause(everyMs, options.signal));
+  }
+
+  async #hold(run: Run): Promise<void> {
+    const [done, lost] = [new AbortController(), new AbortController()];
+    void this.#renew(run, done.signal, lost);
+    try {
+      await Turn.play(this.#pool, run, this.#handler, lost.signal);
+    } finally {
+      done.abort();
+    }
+  }
+
+  /** Renews after each third of the lease, by the database's clock alone. */
+  async #renew(run: Run, done: AbortSignal, lost: AbortController): Promise<void> {
+    const left = sql`(select extract(epoch from ${renewal(run)} - clock_timestamp()) * 1000 as ms)`;
+    let ms = RETRY_MS;
+    do {
+      try {
+        ms = Math.max((await row<{ ms: number }>(this.#pool, left)).ms / 3, 10);
+      } catch (error) {
+        if (done.aborted) return;
+        if (error instanceof StaleError) {
+          lost.abort(error);
+          return;
+        }
+        this.#report(`cannot renew turn "${run.turn}"`, error);
+        ms = Math.min(ms, RETRY_MS);
+      }
+    } while (await pause(ms, done));
+  }
+
+  #report(what: string, cause: unknown): void {
+    (this.#options.onError ?? console.error)(new Error(`sendonce: ${what}`, { cause }));
+  }
+}
+
+/** Gives false if it was cut short. */
+function pause(ms: number, signal?: AbortSignal): Promise<boolean> {
+  return sleep(ms, true, { signal }).catch(() => false);
+}
