@@ -11,7 +11,7 @@ alter table sendonce.queue
     add draft boolean;              -- it shows a stream's drafts, and is blocked while it has none to show
 
 alter table sendonce.destinations add edits boolean not null default false, add draft_rate float8;
--- Tenants' own destinations are not registered anew. An `update` would fire a trigger whose routines are being replaced.
+-- Tenants' own destinations are not registered anew. An `update` would fire a trigger that cannot run just now.
 alter table sendonce.destinations
     alter edits type boolean using kind in ('telegram', 'slack', 'discord', 'matrix'),
     alter draft_rate type float8 using case when kind = 'slack' then 25 / 60.0 end;
@@ -51,8 +51,9 @@ create table sendonce.streams (
     key uuid not null unique,
     destination int not null,
     resting boolean not null default false,
-    released_at timestamptz not null default clock_timestamp(),
-    shown timestamptz,              -- the `written_at` of the draft that was last let go; `infinity` once it has stopped
+    opened_at timestamptz not null default clock_timestamp(),
+    released_at timestamptz,        -- when it was last let go to show a later draft
+    shown timestamptz,              -- the `written_at` of the draft last let go; `infinity` once it has stopped
     tenant text collate "C" not null
 ) with (fillfactor = 50, vacuum_truncate = false);
 create index streams_by_tenant on sendonce.streams (tenant);

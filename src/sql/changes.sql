@@ -1,8 +1,8 @@
 -- Effects that change a message which is already there: an edit, a deletion, a draft, and a stream's final text.
 --
--- Such an effect begins with the parts of whoever last wrote the message, and so knows the id of each piece. Before each
--- attempt the worker compares them with the text, and writes down a `plan`: all the parts, of which it does the first
--- that is not yet right. Only one effect at a time writes a message.
+-- Such an effect begins with the parts of whoever last wrote the message, and so knows the id of each piece. Before
+-- each attempt the worker compares them with the text, and writes down a `plan`: all the parts, of which it does the
+-- first that is not yet right. Only one effect at a time writes a message.
 --
 -- Beside the usual fields, a part has `shows`, a digest of what the reader is known to see there; `key`, from which the
 -- key of its post was made; `file`; and `deleted`.
@@ -28,9 +28,8 @@ begin
         when coalesce(message ->> 'to', chat #>> '{}') is null then case when other.id is null
             then 'an id needs "to" beside it' else format('slot "%s" has been erased, so give "to"', other.slot) end
     end);
-    insert into sendonce.dependencies (id, role, awaited) values (l.id, role, coalesce(
-        (select d.awaited from sendonce.dependencies d where d.id = other.id and d.role in ('edit', 'delete')),
-        other.id, l.id));
+    insert into sendonce.dependencies (id, role, awaited)
+    values (l.id, role, coalesce(sendonce.first_writer(other.id), other.id, l.id));
 
     if message ->> 'to' is null then
         message := message || jsonb_build_object('to', chat);
@@ -41,6 +40,12 @@ begin
             where d.id = l.destination_id and d.rate_per_recipient is not null)
         where q.id = l.id;
     end if;
+end $$;
+
+-- For an edit or a deletion, the effect that first knew its message.
+create or replace function sendonce.first_writer(effect bigint) returns bigint language plpgsql stable as $$
+begin
+    return (select awaited from sendonce.dependencies where id = effect and role in ('edit', 'delete'));
 end $$;
 
 -- The change that last began to write the message that `first` knew, if there has been one.
@@ -54,7 +59,7 @@ end $$;
 -- one that is on its way, or else the last that began.
 create or replace function sendonce.follow_previous_change(q sendonce.queue) returns boolean language plpgsql as $$
 declare
-    first bigint := (select awaited from sendonce.dependencies where id = q.id and role in ('edit', 'delete'));
+    first bigint := sendonce.first_writer(q.id);
     last bigint := sendonce.last_change(first);
     previous bigint;
 begin
@@ -132,8 +137,8 @@ end $$;
 
 -- For the worker ----------------------------------------------------------------------------------------------------
 
--- The message of an effect with dependencies, as a kind must see it: with a receipt in place of each reference, and with
--- the latest draft's text. A piece that an edit adds goes in the thread of the first.
+-- The message of an effect with dependencies, as a kind must see it: with a receipt in place of each reference, and
+-- with the latest draft's text. A piece that an edit adds goes in the thread of the first.
 create or replace function sendonce.resolve_message(effect bigint, message text) returns text
 language plpgsql stable as $$
 declare
@@ -153,7 +158,8 @@ begin
     if q.draft then
         resolved := coalesce(resolved, message::jsonb);
         resolved := coalesce(
-            (resolved - '{format,mentions}'::text[]) || (select content from sendonce.drafts where key = q.key), resolved);
+            (resolved - '{format,mentions}'::text[]) || (select content from sendonce.drafts where key = q.key),
+            resolved);
     end if;
     return coalesce(resolved::text, message);
 end $$;
@@ -233,8 +239,7 @@ begin
     end if;
     update sendonce.dependencies d set parts = coalesce(sendonce.with_late_step(d.parts, attempt, receipt), d.parts)
     where d.id = writer and d.role = 'draft';
-    writer := coalesce(sendonce.last_change(coalesce((
-        select d.awaited from sendonce.dependencies d where d.id = writer and d.role in ('edit', 'delete')), writer)), writer);
+    writer := coalesce(sendonce.last_change(coalesce(sendonce.first_writer(writer), writer)), writer);
 
     select * into q from sendonce.queue r where r.id = writer and r.claim is null for update skip locked;
     select * into o from sendonce.outcomes r where r.id = writer for update skip locked;

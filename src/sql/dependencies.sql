@@ -6,7 +6,8 @@
 --
 -- Even short functions here are PL/pgSQL, which keeps its plans. Postgres plans an SQL function anew for each call.
 
-create or replace function sendonce.ask_review(tenant text, id bigint, moved boolean) returns void language plpgsql as $$
+create or replace function sendonce.ask_review(tenant text, id bigint, moved boolean) returns void
+language plpgsql as $$
 begin
     insert into sendonce.reviews (tenant, id, moved) select $1, $2, $3 where sendonce.wake();
 end $$;
@@ -113,7 +114,7 @@ $$;
 -- Why a failed effect, whose outcome the caller has locked, must not be tried again: another has gone in its place.
 create or replace function sendonce.replaced_by(effect bigint) returns text language sql stable as $$
     select format('slot "%s" %s instead of it', other.slot, case when q.id is null then 'went' else 'is going' end)
-    from (select o.tenant, l.turn from sendonce.outcomes o join sendonce.ledger l using (tenant, id) where id = effect) l
+    from (select tenant, turn from sendonce.outcomes join sendonce.ledger using (tenant, id) where id = effect) l
     join sendonce.ledger other on other.turn = l.turn and other.tenant || '' = l.tenant and other.instead_of is not null
     join sendonce.dependencies d on (d.id, d.role, d.awaited) = (other.id, 'instead_of', effect)
     left join sendonce.queue q on q.id = other.id left join sendonce.outcomes o on o.id = other.id

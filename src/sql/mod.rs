@@ -31,6 +31,7 @@ const ROUTINES: &[&str] = &[
     include_str!("reviews.sql"),
     include_str!("changes.sql"),
     include_str!("streams.sql"),
+    include_str!("drafts.sql"),
     include_str!("progress.sql"),
     include_str!("actions.sql"),
     include_str!("turns.sql"),

@@ -44,8 +44,8 @@ returns void language plpgsql as $$
 declare
     reason text := (
         select format('it was to %s slot "%s"%s, which %s',
-            case d.role when 'after' then 'go after' when 'instead_of' then 'go instead of' when 'thread' then 'go under'
-                else replace(d.role, '_', ' ') end,
+            case d.role when 'after' then 'go after' when 'instead_of' then 'go instead of'
+                when 'thread' then 'go under' else replace(d.role, '_', ' ') end,
             other.slot, case when other.turn <> own.turn then format(' of turn "%s"', other.turn) end,
             case when o.state not in ('failed', 'expired') then 'was ' || o.state
                 when state = 'cancelled' then 'reached somebody before it failed' else o.state end)
@@ -66,7 +66,8 @@ end $$;
 create or replace function sendonce.keep_waiting(q sendonce.queue, behind bigint, awaited bigint) returns void
 language plpgsql as $$
 declare
-    new_place bigint := case when q.place > behind then q.place when behind is not null then nextval('sendonce.ids') end;
+    new_place bigint :=
+        case when q.place > behind then q.place when behind is not null then nextval('sendonce.ids') end;
     awaited_key uuid := (select l.key from sendonce.ledger l where l.tenant = q.tenant and l.id = awaited);
 begin
     update sendonce.queue set place = new_place, waits_for = awaited_key
@@ -90,8 +91,8 @@ create or replace function sendonce.unblock(q sendonce.queue) returns boolean la
 declare
     d sendonce.dependencies;
 begin
-    -- An outcome other than `sent` can be retried, and of that `retry` and this, one must see the other. Writing the row
-    -- makes it so even for a transaction with an older snapshot, which fails.
+    -- An outcome other than `sent` can be retried, and of that `retry` and this, one must see the other. Writing the
+    -- row makes it so even for a transaction with an older snapshot, which fails.
     for d in select * from sendonce.dependencies where id = q.id and role in ('instead_of', 'previous') loop
         update sendonce.outcomes set version = version where id = (
             select id from sendonce.outcomes o
@@ -150,10 +151,12 @@ begin
             awaited_id := greatest(awaited_id, d.awaited);
             behind := greatest(behind, (other.queued).place);
             on_its_way := on_its_way and sendonce.is_on_its_way(other.queued);
-            -- Nobody asks for a review when an effect comes due.
-            if not sendonce.is_on_its_way(other.queued) and isfinite((other.queued).due_at) then
-                again_at := least(again_at, greatest((other.queued).due_at, sendonce.soon()));
-            end if;
+            -- Nobody asks for a review when an effect comes due, or is erased and so past any retry.
+            again_at := least(again_at, case
+                when (other.ended).state = 'failed' then date_trunc('day', now()) + interval '1 day'
+                when not sendonce.is_on_its_way(other.queued) and isfinite((other.queued).due_at)
+                    then greatest((other.queued).due_at, sendonce.soon())
+            end);
         end if;
     end loop;
 
@@ -210,5 +213,6 @@ begin
         where again_at is not null and not exists (
             select from sendonce.reviews where (tenant, at, id, moved) = (asked.tenant, again_at, asked.id, false));
     end loop;
-    return greatest(least(now() + '1 hour', (select at from sendonce.reviews order by at limit 1)) - clock_timestamp(), '0');
+    return greatest(
+        least(now() + '1 hour', (select at from sendonce.reviews order by at limit 1)) - clock_timestamp(), '0');
 end $$;

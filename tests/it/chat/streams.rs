@@ -169,7 +169,7 @@ async fn a_stream_that_was_left_expires_and_its_final_text_still_edits_the_same_
     stream::<Telegram>(&rig, "half").await;
     rig.until_sql("select resting from sendonce.streams", "t").await;
     // As after a crash of Postgres, an hour ago.
-    rig.sql("delete from sendonce.drafts; update sendonce.streams set released_at = now() - interval '2 hours'").await;
+    rig.sql("delete from sendonce.drafts; update sendonce.streams set opened_at = now() - interval '2 hours'").await;
     rig.until_sql("select state from sendonce.all_effects", "expired").await;
     rig.until_state(&finish::<Telegram>(&rig, "whole").await, "sent").await;
     assert_eq!(mock.delivered(), ["whole"]);
@@ -193,6 +193,29 @@ async fn drafts_take_at_most_half_of_a_rate() {
     // By the database's clock, which a busy machine does not distort.
     let span = "select extract(epoch from max(released_at) - min(released_at)) >= 15 / 10.0 from sendonce.streams";
     assert_eq!(rig.sql(span).await, "t");
+}
+
+#[tokio::test]
+async fn tenants_take_turns_at_drafts_however_many_streams_one_has_or_opens() {
+    let mock = Mock::<Telegram>::start().await;
+    let rig = Rig::new(&(mock.destination("out") + "draft_rate = '2/s'")).await;
+    let _sendonce = rig.spawn("run");
+    let mut app = rig.session("app").await;
+    let draft = "jsonb_build_object('to', n, 'text', clock_timestamp()::text)";
+    let all = |tenant, last| {
+        format!("select from generate_series(1, {last}) n, sendonce.stream('t', n::text, 'out', {draft}, '{tenant}');")
+    };
+    let edited = |tenant| format!("select count(released_at) from sendonce.streams where tenant = '{tenant}'");
+    let mut crowd = 100;
+    app.sql(&all("crowd", crowd)).await;
+    until("three drafts of the lone tenant", async || {
+        crowd += 1;
+        app.sql(&(all("crowd", crowd) + &all("lone", 1))).await;
+        mock.state().inbox.0.iter().any(|message| message.edits.len() == 3)
+    })
+    .await;
+    assert_eq!(rig.sql(&edited("lone")).await, "1");
+    assert!(rig.sql(&edited("crowd")).await.parse::<u32>().unwrap() < 50);
 }
 
 #[tokio::test]
