@@ -29,7 +29,8 @@ pub(super) fn close(text: &str) -> String {
     };
     let text = &text[..lines.len() + line.len()];
     if ends_in_code_block(text) {
-        return text.into();
+        // A fence alone would have nothing to show.
+        return if lines.trim().is_empty() && line.starts_with("```") { "…" } else { text }.into();
     }
     let mut line = line.to_owned();
     if line.matches('`').count() % 2 == 1 {
@@ -43,7 +44,7 @@ pub(super) fn close(text: &str) -> String {
     if let Some(start) = line.rfind("<@").filter(|start| !line[*start..].contains(['>', ' ', '`'])) {
         line.truncate(start);
     }
-    let line = line.trim_end_matches(['*', '_', '~', '\\', ' ']);
+    let line = line.trim_end_matches(['*', '_', '~', '\\', '(', '[', ' ']);
     Some([lines, line, &literal::closers(line)].concat())
         .filter(|closed| !closed.trim().is_empty())
         .unwrap_or(text.into())

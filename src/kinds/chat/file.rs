@@ -50,10 +50,10 @@ pub(super) fn check(attachments: Vec<Attachment>) -> Result<Vec<Attachment>, Str
     }
 }
 
-/// The outcome of an upload that failed. It showed nothing, so it leaves no doubt.
+/// The outcome of an upload that failed. It showed nothing, so it leaves no doubt; and texts may still go.
 pub fn unseen(outcome: Outcome) -> Outcome {
     match outcome {
-        Outcome::Unknown(reason) => Outcome::Retry(reason),
+        Outcome::Unknown(reason) | Outcome::Broken(reason) => Outcome::Retry(reason),
         other => other,
     }
 }

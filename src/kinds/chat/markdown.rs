@@ -15,6 +15,8 @@ const INDENT_LIMIT: usize = 8;
 /// Gives what the reader is to see, and the marks on it.
 pub fn parse(written: &str, mentions: &[String]) -> (String, Vec<Span>) {
     let options = Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TABLES | Options::ENABLE_TASKLISTS;
+    // A text that was read from a file may begin with a byte order mark.
+    let written = written.trim_start_matches('\u{feff}');
     let source = &hide(written);
     let is_diff = written.starts_with("+ ") || written.contains("\n+ ");
     let mut document = Document { source, mentions, is_diff, ..Document::default() };

@@ -103,6 +103,7 @@ fn commonmark_becomes_text_and_marks() {
         ("**https://e.io/__init__.py** _a_", "<Bold><Address>https://e.io/__init__.py</></> <Italic>a</>"),
         ("https://e.io/*/a*b https://e.io/c*/d", "<Address>https://e.io/*/a*b</> <Address>https://e.io/c*/d</>"),
         ("https://e.io/a*b https://e.io/c*d", "<Address>https://e.io/a*b</> <Address>https://e.io/c*d</>"),
+        ("\u{feff}# a\r\n\r\n- b\r\n", "<Bold>a</>\n\n• b"),
         ("#", "#"),
     ] {
         assert_eq!(cut(source, "markdown", 1000).unwrap(), [expected], "{source}");
@@ -170,6 +171,8 @@ fn a_draft_shows_no_half_written_markup() {
         ("a **b *c ", "a <Bold>b <Italic>c</></>"),
         ("a **b*", "a <Bold>b</>"),
         ("a **", "a"),
+        ("**a (", "<Bold>a</>"),
+        ("```js", "…"),
         ("a **`b*", "a <Bold><Code>b*</></>"),
         ("a `", "a"),
         ("2*3 and __init__.py", "2*3 and __init__.py"),

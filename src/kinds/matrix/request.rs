@@ -55,7 +55,10 @@ fn relation(chat: &Chat, number: usize) -> Option<Value> {
 /// The path of a parcel's request, up to its transaction id, and the body.
 pub fn call(parcel: &Parcel) -> Result<(String, Value), String> {
     let path = path_and_body(&parcel.payload).0.into_owned();
-    let original = |receipt| id_in(receipt, "id").ok_or_else(|| bad("the message to change has no known id"));
+    let original = |receipt| {
+        let id = id_in(receipt, "id").filter(|id| id.starts_with('$'));
+        id.ok_or_else(|| bad("the message to change needs an event's id, which begins with `$`"))
+    };
     Ok(match &parcel.action {
         Action::Post => (path, body_of(&parcel.payload, &[])),
         Action::Edit(receipt) => {

@@ -96,7 +96,7 @@ impl Sender for Slack {
 impl Slack {
     async fn line_up<'a>(&'a self, parcel: &'a Parcel) -> Result<Prepared<'a>, Outcome> {
         let file = match File::of(parcel).await.map_err(Outcome::Undeliverable)? {
-            Some(file) => Some((self.upload(&file).await.map_err(|outcome| aside(unseen(outcome)))?, file.name)),
+            Some(file) => Some((self.upload(&file).await.map_err(|outcome| unseen(aside(outcome)))?, file.name)),
             None => None,
         };
         let (method, body) = match &file {

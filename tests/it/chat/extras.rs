@@ -11,7 +11,7 @@ use crate::conformance::files::{Upload, attachment, read_form};
 use crate::conformance::matrix::Matrix;
 use crate::conformance::slack::{self, Slack};
 use crate::conformance::telegram::Telegram;
-use crate::conformance::{Api, Fault, Meaning, Mock, Provider};
+use crate::conformance::{Api, Fault, Meaning, Mock, Provider, answer};
 use crate::rig::*;
 
 fn in_forms<A>(mock: &Mock<A>, field: &str) -> Vec<Upload> {
@@ -62,7 +62,7 @@ async fn an_upload_that_fails_leaves_no_doubt_and_holds_up_no_text() {
         assert!(mock.sends().is_empty());
         outcome
     }
-    for reply in [Reply::hang_up(), Reply::status(502)] {
+    for reply in [Reply::hang_up(), Reply::status(502), answer(404, json!({"errcode": "M_UNRECOGNIZED"}))] {
         assert!(matches!(outcome::<Matrix>(reply.clone()).await, Outcome::Retry(_)));
         assert!(matches!(outcome::<Slack>(reply).await, Outcome::Retry(_)));
     }
