@@ -25,6 +25,9 @@ pub fn renew(turn: &str, token: &str) -> String {
 /// A lease that is over before the next statement.
 pub const GONE: &str = "1 microsecond";
 pub const RECOVER: &str = "select tenant, turn, input, attempt from sendonce.recover_turns(10)";
+/// What `sendonce restored` does to turns.
+pub const SET_ALL_ASIDE: &str =
+    "update sendonce.origin set restored = '', new_since = now(); select sendonce.release_turns(false)";
 pub const STATUS: &str = "select status, token from sendonce.begin_turn('t')";
 
 #[tokio::test]
@@ -112,7 +115,7 @@ async fn turns_are_kept_apart_by_tenant_unless_a_role_may_recover_all() {
     begin(&mut zeta, "t", GONE).await;
 
     assert!(rig.session("app").await.error(RECOVER).await.contains("no tenant is set"));
-    for owners in ["erase_turns('zeta')", "set_turns_aside()", "take_over('zeta', 't')", "erase_old_turns('0')"] {
+    for owners in ["erase_turns('zeta')", "release_turns(false)", "take_over('zeta', 't')", "erase_old_turns('0')"] {
         assert!(acme.error(&format!("select sendonce.{owners}")).await.contains("permission denied"));
     }
     rig.run(&format!("grant {} --tenant zeta", rig.create_role("bound").await)).await.ok();
@@ -153,7 +156,7 @@ async fn only_finished_turns_are_erased_and_their_names_stay() {
     let token = begin(&mut app, "t", "1 hour").await;
     app.sql(&finish("t", &token)).await;
     begin(&mut app, "aside", "1 hour").await;
-    assert_eq!(rig.sql("select sendonce.set_turns_aside()").await, "1");
+    assert_eq!(rig.sql(SET_ALL_ASIDE).await, "1");
     begin(&mut app, "running", "1 hour").await;
     app.sql("select sendonce.remember(turn, 'plan', '1') from unnest('{t,aside,running,unbegun}'::text[]) turn").await;
     assert_eq!(rig.sql("select sendonce.erase_old('1 hour')").await, "0");
@@ -175,7 +178,7 @@ async fn the_owner_erases_one_tenants_turns_and_sets_all_aside() {
         app.sql("select sendonce.remember('t', 'plan', '1')").await;
     }
     assert_eq!(rig.sql("select sendonce.erase_turns('acme')").await, "1");
-    assert_eq!(rig.sql("select sendonce.set_turns_aside()").await, "1");
+    assert_eq!(rig.sql(SET_ALL_ASIDE).await, "1");
 
     let left = "select state, input, sendonce.recall('t', 'plan') from sendonce.turns";
     assert_eq!(acme.sql(left).await, "finished||");

@@ -143,10 +143,12 @@ async fn of_two_that_begin_or_remember_at_once_the_first_to_commit_wins() {
 async fn the_owners_functions_do_not_deadlock_with_a_run_that_renews_and_finishes() {
     let rig = Rig::new("").await;
     let (mut holder, mut owner) = (session(&rig, "acme").await, rig.session("owner").await);
-    for (turn, call, count) in [("a", "set_turns_aside()", "0"), ("b", "erase_turns('acme')", "2")] {
+    for (turn, call, count) in
+        [("a", crate::turns::SET_ALL_ASIDE, "0"), ("b", "select sendonce.erase_turns('acme')", "2")]
+    {
         let token = begin(&mut holder, turn, "1 hour").await;
         holder.sql(&format!("begin; {}", renew(turn, &token))).await;
-        let (end, call) = (format!("{}; commit", finish(turn, &token)), format!("select sendonce.{call}"));
+        let (end, call) = (format!("{}; commit", finish(turn, &token)), call.to_owned());
         assert_eq!(behind(&rig, &mut holder, &end, &mut owner, &call).await.unwrap(), count);
     }
 }
