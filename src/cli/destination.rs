@@ -127,8 +127,7 @@ fn gather(file: Option<&Path>, pairs: &[String]) -> Result<Map<String, Value>> {
         Some(path) if path == "-" => text::read(std::io::stdin())?,
         Some(path) => text::open(path)?,
     };
-    let mut values: Map<String, Value> =
-        if text.trim_start().starts_with('{') { serde_json::from_str(&text)? } else { sources::parse(&text)? };
+    let mut values: Map<String, Value> = sources::parse_either(&text)?;
     for pair in pairs {
         let (key, value) = pair.split_once('=').context("a setting is written KEY=VALUE")?;
         let value = if value.is_empty() { Value::Null } else { value.into() };

@@ -1,7 +1,6 @@
 //! `doctor`: checks the whole set-up, sends nothing, and gives a fix for each finding.
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anstream::println;
 use anyhow::{Result, anyhow};
@@ -16,8 +15,6 @@ use crate::Engine;
 use crate::db::status::{self, Audience, Process, Status, Why};
 use crate::db::{self, doctor};
 use crate::kinds::Destination;
-
-const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
 #[command(after_help = "It exits 1 if a check fails, but not for a warning.
@@ -205,10 +202,7 @@ async fn try_destinations(engine: &Engine, own: Vec<Opened>, found: &mut Finding
     let shared = found.check("configuration", engine.destinations(), "correct that setting").unwrap_or_default();
     let all = shared.into_iter().map(|destination| (destination.name.clone(), Ok(destination))).chain(own);
     let tried = stream::iter(all).map(|(label, destination): Opened| async move {
-        let check = async {
-            let answer = tokio::time::timeout(CHECK_TIMEOUT, destination?.sender.check()).await;
-            answer.unwrap_or_else(|_| Err(format!("no answer in {CHECK_TIMEOUT:?}"))).map_err(|reason| anyhow!(reason))
-        };
+        let check = async { destination?.check().await.map_err(|reason| anyhow!(reason)) };
         (label, check.await)
     });
     for (label, result) in tried.buffered(32).collect::<Vec<_>>().await {

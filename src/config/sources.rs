@@ -83,6 +83,11 @@ fn environment() -> Result<Vec<(String, String)>> {
     Ok(variables)
 }
 
+/// A destination's settings, in JSON or TOML.
+pub fn parse_either(text: &str) -> Result<Map<String, Value>> {
+    if text.trim_start().starts_with('{') { Ok(serde_json::from_str(text)?) } else { parse(text) }
+}
+
 /// The parser's own report quotes the line, which may hold a secret.
 pub fn parse(text: &str) -> Result<Table> {
     toml::from_str(text).map_err(|error| {

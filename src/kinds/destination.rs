@@ -1,11 +1,15 @@
 //! A destination's settings, checked and ready to send with.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 
 use super::dry_run::DryRun;
 use super::net::Net;
 use super::{Kind, Recovery, Sender};
 use crate::config::{Config, Policy, Registration, Settings};
+
+const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A named way out.
 pub struct Destination {
@@ -45,6 +49,12 @@ impl Destination {
             recovers: self.recovers(),
             edits: self.sender.edits(),
         }
+    }
+
+    /// Tries its connection and credentials, sending nothing.
+    pub(crate) async fn check(&self) -> Result<(), String> {
+        let answer = tokio::time::timeout(CHECK_TIMEOUT, self.sender.check()).await;
+        answer.unwrap_or_else(|_| Err(format!("no answer in {CHECK_TIMEOUT:?}")))
     }
 
     /// Whether a worker can do anything about an unknown outcome.

@@ -270,6 +270,38 @@ async fn the_api_resends_once_for_each_doubt() {
 }
 
 #[tokio::test]
+async fn a_tenant_pauses_only_its_own_and_cannot_end_an_operators_pause() {
+    let hook = Receiver::start().await;
+    let rig = Rig::new(&format!(
+        "secret_key = '{SECRET_KEY}'\nallow_private = ['127.0.0.0/8']\n{}",
+        hook.destination("crm", "0s")
+    ))
+    .await;
+    let server = Served::start(rig.command("serve")).await;
+    rig.run(&format!("destination set own --tenant acme kind=webhook url={} secret={WEBHOOK_SECRET}", hook.url))
+        .await
+        .ok();
+    let tenant = Visitor::new(&rig, &server, "--tenant acme --scope read,manage").await;
+    let operator = Visitor::new(&rig, &server, "--operator --scope read,manage").await;
+    let watcher = Visitor::new(&rig, &server, "--operator --scope read").await;
+    for (who, name, action, status, paused) in [
+        (&watcher, "crm", "pause", 403, ""),
+        (&tenant, "crm", "pause", 422, ""),
+        (&tenant, "own", "pause", 303, "own"),
+        (&tenant, "own", "resume", 303, ""),
+        (&tenant, "own", "pause", 303, "own"),
+        (&operator, "own", "pause", 303, "own"),
+        (&tenant, "own", "pause", 422, "own"),
+        (&tenant, "own", "resume", 422, "own"),
+        (&operator, "own", "resume", 303, ""),
+    ] {
+        let reply = who.post(&format!("/destinations/{name}?tenant=acme"), &[("action", action)]).await;
+        assert_eq!(reply.status(), status, "{action} {name}");
+        assert_eq!(rig.sql("select name from sendonce.destinations where paused_at is not null").await, paused);
+    }
+}
+
+#[tokio::test]
 async fn the_choice_of_tenant_is_among_all_that_have_such_effects() {
     let (_hook, rig, server) = start("serve").await;
     let many = effect("crm", json!({})).with_sql("tenant", "'failing-' || n");

@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use crate::rig::*;
 
 #[tokio::test]
-async fn support_an_approver_and_an_operator_do_their_jobs() {
+async fn four_people_do_their_jobs() {
     let (crm, billing, silent) = (Receiver::start().await, Receiver::start().await, Receiver::start().await);
     crm.answer(|request| Reply::status(request.json()["status"].as_u64().unwrap_or(200) as u16));
     billing.answer(|_| Reply::status(401));
@@ -20,13 +20,16 @@ async fn support_an_approver_and_an_operator_do_their_jobs() {
         mailpit.destination("staging") + "\ndry_run = true\n",
         format!("[destinations.bot]\nkind = 'telegram'\ntoken = '1:a'\nurl = '{}'\n", silent.url),
     ];
-    let rig = Rig::new(&destinations.concat()).await;
+    let rig =
+        Rig::new(&format!("secret_key = '{SECRET_KEY}'\nallow_private = ['127.0.0.0/8']\n{}", destinations.concat()))
+            .await;
     let server = Served::start(rig.command("run")).await;
     let mut tokens = serde_json::Map::new();
     for (name, rights) in [
         ("operator", "--operator --scope read,send,approve,resolve,manage"),
         ("approver", "--tenant initech --scope read,approve"),
         ("support", "--tenant initech --scope read,resolve"),
+        ("engineer", "--tenant initech --scope read,manage"),
         ("app", "--tenant initech --scope read,send,resolve"),
     ] {
         tokens.insert(name.into(), server.client(&rig, &format!("{rights} --name {name}")).await.token.into());
@@ -65,9 +68,9 @@ async fn support_an_approver_and_an_operator_do_their_jobs() {
 
     let script = Command::new("node").args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/browser/console.js")]);
     let script = script.env("CONSOLE_URL", &server.url).env("TOKENS", Value::from(tokens).to_string());
-    let mut script = script.env("MAIL_KEY", mail).spawn();
+    let mut script = script.env("MAIL_KEY", mail).env("HOOK_URL", &crm.url).env("HOOK_SECRET", WEBHOOK_SECRET).spawn();
     // Each person has the rig's whole patience.
-    for person in ["operator", "approver", "support"] {
+    for person in ["operator", "approver", "support", "engineer"] {
         until(person, async || script.log().contains(&format!("{person} is done")) || !script.is_running()).await;
     }
     script.exit().await.ok();

@@ -132,7 +132,6 @@ async fn status_says_why_a_destination_waits() {
     assert_eq!(why().await, "scheduled");
     let key = rig.enqueue(crm()).await;
     rig.run("status --check").await.fails_with("problem: no relay is running");
-    rig.run("status --check --tenant globex").await.ok();
 
     rig.sql("insert into sendonce.processes (id, role, name, seen_at) values (1, 'relay', '', now() + '1 hour')").await;
     assert_eq!(why().await, "no_worker");
@@ -140,6 +139,7 @@ async fn status_says_why_a_destination_waits() {
         .await;
     rig.sql("update sendonce.ledger set created_at = created_at - interval '10 minutes'").await;
     rig.run("status --check").await.fails_with("nothing has moved for 10m");
+    rig.run("status --check --tenant globex").await.ok();
     rig.sql("delete from sendonce.processes").await;
 
     hook.answer(|_| Reply::status(401));
@@ -298,4 +298,5 @@ async fn a_retrying_effect_excuses_only_its_own_lane_from_moving() {
     rig.run("status --check").await.ok();
     rig.sql(age).await;
     rig.run("status --check").await.fails_with("nothing has moved for 10m");
+    rig.run("status --check --tenant globex").await.ok();
 }

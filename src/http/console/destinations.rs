@@ -1,7 +1,7 @@
 //! The list of destinations, and each one's page.
 
 use askama::Template;
-use axum::extract::Path;
+use axum::extract::{Path, Query};
 use axum::response::{Redirect, Response};
 use serde::Deserialize;
 
@@ -9,12 +9,12 @@ use super::frame::Frame;
 use super::health::{self, health};
 use super::response::{Refusal, destination_path, missing, render};
 use super::session::{Signed, Visit};
-use super::{chart, words};
+use super::{chart, setup, words};
 use crate::db::console::destinations::{self, RecentError};
 use crate::db::status::Destination;
 use crate::db::tokens::Permission;
 use crate::effect::State;
-use crate::http::auth;
+use crate::http::{auth, own};
 
 const MOST: usize = 500;
 
@@ -36,6 +36,10 @@ struct DestinationPage {
     frame: Frame,
     destination: Destination,
     errors: Vec<RecentError>,
+    /// Its URL's host and path, for a tenant that could change them.
+    address: Option<String>,
+    /// The result of a check that was asked for.
+    checked: Option<Result<(), String>>,
 }
 
 impl DestinationPage {
@@ -46,8 +50,8 @@ impl DestinationPage {
         visit.may(Permission::Manage) && !it.removed && (visit.is_operator() || is_tenants)
     }
 
-    fn path(&self, below: &str) -> String {
-        self.frame.link(destination_path(&self.destination.name) + below)
+    fn path(&self) -> String {
+        self.frame.link(destination_path(&self.destination.name))
     }
 
     fn list(&self, state: &str) -> String {
@@ -55,12 +59,21 @@ impl DestinationPage {
     }
 }
 
-pub async fn show(visit: Visit, Path(name): Path<String>) -> Result<Response, Refusal> {
+#[derive(Deserialize)]
+pub struct Asked {
+    #[serde(default)]
+    check: bool,
+}
+
+pub async fn show(visit: Visit, Path(name): Path<String>, Query(asked): Query<Asked>) -> Result<Response, Refusal> {
+    let checked = if asked.check { Some(setup::check(&visit, &name).await?) } else { None };
+    let usable = if visit.may_set_up() { own::usable(&visit.app, &visit.caller).await? } else { Vec::new() };
+    let address = usable.into_iter().find(|it| it.name == name).and_then(|it| it.url);
     let frame = Frame::new(visit, "destinations").await?;
     let destination = named(&frame, &name).ok_or_else(|| missing("there is no such destination"))?.clone();
-    let mut db = frame.visit.begin_for_any().await?;
-    let errors = destinations::recent_errors(&mut db, &frame.visit.caller, &name).await?;
-    Ok(render(&DestinationPage { frame, destination, errors }))
+    let errors =
+        destinations::recent_errors(&mut *frame.visit.begin_for_any().await?, &frame.visit.caller, &name).await?;
+    Ok(render(&DestinationPage { frame, destination, errors, address, checked }))
 }
 
 #[derive(Deserialize)]

@@ -18,6 +18,7 @@ mod response;
 mod rows;
 mod search;
 mod session;
+mod setup;
 mod suppressions;
 mod tenants;
 mod turns;
@@ -62,6 +63,8 @@ pub fn router() -> Router<Arc<App>> {
         .route("/decisions/{id}", get(actions::show).post(actions::carry_out))
         .route("/destinations", get(destinations::list))
         .route("/destinations/{name}", get(destinations::show).post(destinations::switch))
+        .route("/setup", get(setup::form).post(setup::save))
+        .route("/setup/remove", post(setup::remove))
         .route("/suppressions", get(suppressions::list).post(suppressions::change))
         .route("/turns", get(turns::show).post(turns::settle))
         .route("/assets/console.css", asset("text/css; charset=utf-8", include_str!("assets/console.css")))

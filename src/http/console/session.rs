@@ -101,6 +101,11 @@ impl Visit {
         check_csrf(csrf, &self.csrf)
     }
 
+    /// Not even an operator chooses where a tenant's messages go.
+    pub fn may_set_up(&self) -> bool {
+        !self.is_operator() && self.may(Permission::Manage)
+    }
+
     pub fn may(&self, scope: Permission) -> bool {
         self.caller.scopes.contains(&scope)
     }
