@@ -5,7 +5,7 @@ mod destination;
 mod discord;
 mod dry_run;
 pub mod http;
-mod mail;
+pub(crate) mod mail;
 mod matrix;
 pub mod net;
 mod own;

@@ -52,8 +52,8 @@ return sendonce.short_hash(coalesce(tenant, sendonce.required_tenant()), sendonc
 -- Those of a message's addresses that must not get it.
 create or replace function sendonce.suppressed_among(tenant text, bulk boolean, message jsonb)
 returns table (address text, reason text) language sql stable as $$
-    select address, s.reason
-    from unnest(sendonce.addresses($3)) address, lateral (
+    select one, s.reason
+    from unnest(sendonce.addresses($3)) one, lateral (
         select s.reason from sendonce.suppressed s
-        where s.tenant = $1 and s.digest = sendonce.short_hash($1, address) and ($2 or not s.bulk_only) offset 0) s
+        where s.tenant = $1 and s.digest = sendonce.short_hash($1, one) and ($2 or not s.bulk_only) offset 0) s
 $$;

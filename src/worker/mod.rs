@@ -12,6 +12,7 @@ mod probe;
 mod record;
 mod render;
 mod store;
+mod suppression;
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};

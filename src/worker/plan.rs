@@ -7,8 +7,8 @@ use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use futures_util::FutureExt;
 
-use super::change;
 use super::render::Renderer;
+use super::{change, suppression};
 use crate::db::attempts::{Attempt, Loaded, PartResult};
 use crate::effect::{Hint, Outcome, Part, PartState, fingerprint, piece_key};
 use crate::kinds::{Destination, Family, Message, Parcel, Recovery, Rendered};
@@ -40,7 +40,12 @@ impl Plan {
         if destination.kind.family == Family::Chat {
             plan.parcel.message = message.json.clone();
         }
+        let suppressed = effect.suppressed;
         let packed = match (effect.change, effect.pieces) {
+            (None, None) if destination.kind.family == Family::Mail && (stored.len() > 1 || !suppressed.is_empty()) => {
+                Box::pin(suppression::pack_mail(&mut plan, renderer, message, &stored, &suppressed)).await
+            }
+            _ if suppression::stops_all(&suppressed, &stored) => Err(suppression::reason(&suppressed[0])),
             (Some(change), _) => {
                 Box::pin(change::pack(&mut plan, renderer, change.0, message)).await.map(|parts| stored = parts)
             }
@@ -93,7 +98,7 @@ impl Plan {
     }
 
     /// Picks the parts that are next, and makes their parcel.
-    fn pack(&mut self, hint: &Hint, split: Rendered, stored: &[Part]) -> Result<(), String> {
+    pub fn pack(&mut self, hint: &Hint, split: Rendered, stored: &[Part]) -> Result<(), String> {
         let count = match &split {
             Rendered::Whole(_) => 1,
             Rendered::Pieces(pieces) => pieces.len(),

@@ -2,6 +2,7 @@
 
 mod change;
 mod record;
+mod suppressed;
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use super::session::{Columns, Session, column};
 use crate::effect::{Hint, Part};
 pub use change::{Change, Piece, Sort, Step};
 pub use record::{Attempt, AttemptRecord, PartResult, Signal, Verdict};
+pub use suppressed::Suppressed;
 
 /// An effect that was still waiting, at the hint's version, when it was read.
 pub struct Loaded {
@@ -32,6 +34,9 @@ pub struct Loaded {
     pub plain: bool,
     /// If it changes a message that is already there.
     pub change: Option<Json<Change>>,
+    /// Whether it goes to people, and its tenant has suppressed anybody.
+    may_be_suppressed: bool,
+    pub suppressed: Vec<Suppressed>,
 }
 
 impl FromRow<'_, PgRow> for Loaded {
@@ -48,6 +53,8 @@ impl FromRow<'_, PgRow> for Loaded {
             now: row.next()?,
             plain: row.next()?,
             change: row.next()?,
+            may_be_suppressed: row.next()?,
+            suppressed: Vec::new(),
         })
     }
 }
@@ -92,7 +99,9 @@ pub async fn load(session: &mut Session, hints: &[Hint]) -> Result<Vec<(usize, L
         "select q.at, case when q.blocked is null then l.message else sendonce.resolve_message(q.id, l.message) end,
                 l.pieces, q.parts, l.created_at, l.send_at, l.traceparent, now(),
                 q.attempts = 0 and q.parts is null and q.draft is null and l.report_to is null,
-                case when q.blocked is not null then sendonce.describe_change(q.id) end
+                case when q.blocked is not null then sendonce.describe_change(q.id) end,
+                (select (select family <> 'webhook' from sendonce.destinations where id = q.destination)
+                 from sendonce.suppressed where tenant = q.tenant limit 1) is true
          from (select id, version, key, destination, tenant, parts, attempts, blocked, draft,
                       width_bucket(id, $1::int8[]) as at
                from sendonce.queue where id = any ($1) and claim is null and blocked is not true offset 0) q,
@@ -104,7 +113,10 @@ pub async fn load(session: &mut Session, hints: &[Hint]) -> Result<Vec<(usize, L
     .bind(batch.column(|hint| hint.version))
     .bind(batch.column(|hint| hint.key))
     .bind(batch.column(|hint| hint.destination));
-    Ok(session.rows::<Loaded>(statement).await?.into_iter().map(|row| (batch.row_at(row.place), row)).collect())
+    let rows = session.rows::<Loaded>(statement).await?;
+    let mut loaded: Vec<_> = rows.into_iter().map(|row| (batch.row_at(row.place), row)).collect();
+    suppressed::look_up(session, hints, &mut loaded).await?;
+    Ok(loaded)
 }
 
 /// Gives whether each request is now held, or `None` if the lease is lost. With no requests, it is the heartbeat.

@@ -4,6 +4,7 @@ mod deliveries;
 mod follow;
 mod kills;
 mod people;
+mod suppression;
 
 use crate::rig::*;
 
