@@ -43,6 +43,7 @@ mod postgres;
 mod queues;
 mod rates;
 mod reload;
+mod replies_manual;
 mod reports;
 mod resend;
 mod restore;

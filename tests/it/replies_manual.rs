@@ -8,9 +8,10 @@ use crate::rig::*;
 
 #[tokio::test]
 async fn the_examples_do_what_the_page_says() {
-    let (bot, whatsapp, sms) = (Mock::<Telegram>::start().await, Mock::<WhatsApp>::start().await, Mock::<Twilio>::start().await);
+    let (bot, whatsapp, sms) =
+        (Mock::<Telegram>::start().await, Mock::<WhatsApp>::start().await, Mock::<Twilio>::start().await);
     let (crm, backup) = (Receiver::start().await, Mailpit::start().await);
-    crm.script([Reply::status(402)]);
+    crm.script([Reply::status(400)]);
     whatsapp.script(vec![Fault::Answer(whatsapp::error(400, 131026))]);
     let down = backup.destination("mail").replace(&backup.smtp_port.to_string(), &free_port().to_string());
     let chats = [bot.destination("bot"), whatsapp.destination("whatsapp"), sms.destination("sms")].concat();
