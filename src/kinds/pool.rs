@@ -5,15 +5,16 @@
 //! patient this server is, and the others are used only well within that time.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// For each pool: the oldest, and the newest few.
 const MOST_SPARES: usize = 4;
-/// Each spare is an open file, and a process may have thousands of destinations.
-static SPARES_OF_PROCESS: Semaphore = Semaphore::const_new(256);
+/// Each idle connection is an open file, and a process may have thousands of destinations.
+static IDLE_OF_PROCESS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(most_idle()));
+static SPARES_OF_PROCESS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new((most_idle() / 2).min(256)));
 /// Left between a spare's age and the server's patience, for the claim and the network.
 const MARGIN: Duration = Duration::from_secs(1);
 
@@ -39,6 +40,7 @@ struct Idle<C> {
     since: Instant,
     /// Its age when it was last seen open.
     open_for: Duration,
+    _file: SemaphorePermit<'static>,
     spare: Option<SemaphorePermit<'static>>,
 }
 
@@ -93,7 +95,8 @@ impl<C> State<C> {
     }
 
     fn put(&mut self, connection: C, now: Instant) {
-        self.oldest_first.push_back(Idle { connection, since: now, open_for: Duration::ZERO, spare: None });
+        let Ok(_file) = IDLE_OF_PROCESS.try_acquire() else { return };
+        self.oldest_first.push_back(Idle { connection, since: now, open_for: Duration::ZERO, _file, spare: None });
     }
 
     /// Learns from which connections are still open, and closes those that are not worth keeping.
@@ -114,6 +117,11 @@ impl<C> State<C> {
             idle.spare.is_some() && age < self.keep_spares_for && (place == 1 || count - place < MOST_SPARES - 1)
         });
     }
+}
+
+/// A quarter of the files that the process may open. Sends in flight may take half.
+fn most_idle() -> usize {
+    (rlimit::Resource::NOFILE.get_soft().expect("every process has this limit") / 4).min(1 << 16) as usize
 }
 
 /// Looks at the connections until none is left.

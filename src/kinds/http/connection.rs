@@ -39,7 +39,13 @@ pub struct Connection {
 impl Connection {
     pub async fn new(stream: Box<dyn Stream>) -> hyper::Result<Box<Self>> {
         let (stream, writes) = Watched::new(stream);
-        let (sender, driver) = http1::Builder::new().max_buf_size(BUFFER_BYTES).handshake(TokioIo::new(stream)).await?;
+        let (sender, driver) = http1::Builder::new()
+            .max_buf_size(BUFFER_BYTES)
+            // An untidy header is no reason to doubt the status.
+            .ignore_invalid_headers_in_responses(true)
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .handshake(TokioIo::new(stream))
+            .await?;
         Ok(Box::new(Self { sender, driver: Some(driver), error: None, writes }))
     }
 

@@ -17,8 +17,13 @@ use crate::kinds::net::Net;
 /// They say where a request ends or how it travels.
 const FRAMING: &[&str] =
     &["connection", "content-length", "expect", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"];
+/// The headers whose values are no secret.
+const PUBLIC: &[&str] = &["accept", "accept-language", "content-type", "user-agent"];
 /// A shorter secret may be part of any word, where hiding it would give it away.
 const SHORTEST_HIDDEN: usize = 6;
+/// A header or a parameter is a secret for certain if its name holds one of these words, or its value is this long.
+const SECRET_WORDS: &[&str] = &["auth", "code", "cookie", "key", "pass", "secret", "sig", "token"];
+const SECRET_LENGTH: usize = 32;
 
 pub struct Endpoint {
     pub client: Client,
@@ -27,6 +32,9 @@ pub struct Endpoint {
     names: Vec<HeaderName>,
     /// What is taken out of each reply, since a server may echo the request.
     secrets: Vec<SecretString>,
+    /// Values that may be secret, or may be an account's name that a good answer is right to mention.
+    /// They are taken out of errors only.
+    maybe_secrets: Vec<SecretString>,
 }
 
 impl Endpoint {
@@ -35,7 +43,7 @@ impl Endpoint {
         let url = take_url(settings, "url")?;
         let client = Client::open_at(&url, settings, net)?;
         let oauth = OAuth::take_with(settings, client.route.access.clone())?;
-        let mut endpoint = Self { client, oauth, names: Vec::new(), secrets: Vec::new() };
+        let mut endpoint = Self { client, oauth, names: Vec::new(), secrets: Vec::new(), maybe_secrets: Vec::new() };
 
         let mut headers = settings.section("headers")?;
         for key in headers.keys() {
@@ -56,7 +64,7 @@ impl Endpoint {
         if endpoint.oauth.is_some() && endpoint.names.contains(&AUTHORIZATION) {
             return Err(settings.invalid("oauth", two_logins));
         }
-        url.query_pairs().filter(|(name, _)| !name.ends_with("version")).for_each(|(_, value)| endpoint.hide(&value));
+        url.query_pairs().for_each(|(name, value)| endpoint.hide_value(&name.to_lowercase(), &value));
         Ok(endpoint)
     }
 
@@ -74,14 +82,20 @@ impl Endpoint {
         if self.names.contains(&name) {
             return Err("it is given twice");
         }
-        // Answers mention these values for reasons of their own.
-        let is_public = |word| name.as_str().ends_with(word);
-        if !["accept", "content-type", "language", "user-agent", "version"].into_iter().any(is_public) {
-            self.hide(text.rsplit(' ').next().filter(|_| name == AUTHORIZATION).unwrap_or(text));
+        if !PUBLIC.contains(&name.as_str()) {
+            self.hide_value(name.as_str(), text.rsplit(' ').next().filter(|_| name == AUTHORIZATION).unwrap_or(text));
         }
         self.client.headers.insert(&name, value);
         self.names.push(name);
         Ok(())
+    }
+
+    fn hide_value(&mut self, name: &str, value: &str) {
+        if SECRET_WORDS.iter().any(|word| name.contains(word)) || value.len() >= SECRET_LENGTH {
+            self.hide(value);
+        } else if value.len() >= SHORTEST_HIDDEN {
+            self.maybe_secrets.push(value.into());
+        }
     }
 
     /// Keeps one more secret out of replies.
@@ -101,6 +115,7 @@ impl Endpoint {
 
     pub fn has_login(&self) -> bool {
         !self.secrets.is_empty()
+            || !self.maybe_secrets.is_empty()
             || self.oauth.is_some()
             || self.names.contains(&AUTHORIZATION)
             || self.client.route.access.trust.client_cert().is_some()
@@ -139,8 +154,9 @@ impl Endpoint {
                 _ => {}
             }
             if !reply.body.is_empty() {
-                let secrets =
-                    self.secrets.iter().map(ExposeSecret::expose_secret).chain(token.iter().map(|it| it.expose()));
+                let maybe_secrets = self.maybe_secrets.iter().filter(|_| !reply.status.is_success());
+                let secrets = self.secrets.iter().chain(maybe_secrets).map(ExposeSecret::expose_secret);
+                let secrets = secrets.chain(token.iter().map(|token| token.expose()));
                 reply.body = secrets.fold(String::from_utf8_lossy(&reply.body).into_owned(), hide).into();
             }
             read(reply)

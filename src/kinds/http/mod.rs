@@ -243,7 +243,7 @@ impl Call<'_> {
         let reply = self.connection.exchange(self.request, self.keep).await?;
         self.client.put_back(self.connection, &reply);
         match reply.status.as_u16() {
-            407 => Err(Outcome::Broken(format!("HTTP {}", reply.status))),
+            407 if self.client.route.is_forwarded() => Err(Outcome::Broken(format!("HTTP {}", reply.status))),
             _ => Ok(reply),
         }
     }

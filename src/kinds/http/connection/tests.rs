@@ -38,6 +38,7 @@ async fn a_reply_ends_where_its_head_says_however_it_is_cut_up() {
         ("HTTP/1.1 200\nContent-Length: 2, 2\n\nok", 200, "ok", true),
         ("HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Hints\r\nlink: x\r\n\r\nHTTP/1.1 204 \r\n\r\n", 204, "", true),
         (&format!("{CHUNKED}2\r\nok\r\n0\r\nexpires: never\r\n\r\n"), 200, "ok", true),
+        ("HTTP/1.1 200 OK\r\nx y: 1\r\nz: 1\r\n 2\r\ncontent-length: 0\r\n\r\n", 200, "", true),
         ("HTTP/1.0 503 Busy\r\n\r\nuntil it closes", 503, "until it closes", true),
         // The status stands when the body is broken.
         ("HTTP/1.1 200 OK\r\ncontent-length: 3\r\n\r\nok", 200, "ok", false),
