@@ -48,7 +48,7 @@ impl Length {
     }
 }
 
-/// A relay or a worker, with its own connections to cut.
+/// A relay, a worker, or a `run` that has no broker, with its own connections to cut.
 pub struct Node {
     role: &'static str,
     process: Process,
@@ -63,7 +63,11 @@ impl Node {
     }
 
     fn spawn(rig: &Rig, role: &str, postgres: &Proxy, rabbitmq: &Proxy) -> Process {
-        rig.command(role).env("SENDONCE_DATABASE_URL", &postgres.url).env("SENDONCE_AMQP_URL", &rabbitmq.url).spawn()
+        let command = rig.command(role).env("SENDONCE_DATABASE_URL", &postgres.url);
+        match role {
+            "run" => command.args(["--listen", "127.0.0.1:0"]).unset("SENDONCE_AMQP_URL").spawn(),
+            _ => command.env("SENDONCE_AMQP_URL", &rabbitmq.url).spawn(),
+        }
     }
 
     /// No fault may make a process give up or panic.

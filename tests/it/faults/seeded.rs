@@ -77,6 +77,22 @@ async fn the_promises_hold_under_every_fault() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn the_promises_hold_with_no_broker() {
+    let (postgres, providers) = (Server::new("postgres").await, Providers::start());
+    let servers = Servers { postgres: postgres.servers.postgres.clone(), ..Servers::shared() };
+    let rig = Rig::on(servers, &providers.config).await;
+    rig.sql(&format!("alter database {} set synchronous_commit = off", rig.name)).await;
+
+    let mut plan = Plan::new(setting("FAULTS_EFFECTS").unwrap_or(3000), setting("FAULTS_COUNT").unwrap_or(1));
+    let deck: Vec<_> = WORKERS.iter().copied().filter(|(fault, _)| !matches!(fault, Rabbitmq(_))).collect();
+    // One leads and sends, and the other takes over.
+    plan.add(nodes(&rig, "run", 2).await, &deck);
+    plan.add(vec![Victim::Postgres(&postgres)], POSTGRES);
+    plan.add(vec![Victim::Providers(&providers)], PROVIDERS);
+    plan.play(&rig, &providers).await.assert_clean();
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn with_the_claim_taken_out_the_checker_reports_duplicates() {
     let providers = Providers::start();
     let rig = Rig::new(&providers.config).await;
@@ -120,7 +136,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Shuffles a deck, and deals it to the victims.
-    fn add(&mut self, victims: Vec<Victim<'a>>, deck: Deck) {
+    fn add(&mut self, victims: Vec<Victim<'a>>, deck: &[(Fault, usize)]) {
         let mut cards: Vec<_> =
             deck.iter().flat_map(|&(fault, share)| vec![fault; (share * self.faults).div_ceil(1000)]).collect();
         self.dice.shuffle(&mut cards);
