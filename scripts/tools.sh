@@ -110,7 +110,7 @@ need_typescript_client() {
         cd "$tests" || exit
         [[ -d node_modules/.prisma ]] ||
             PRISMA_SCHEMA_ENGINE_BINARY=/bin/false CHECKPOINT_DISABLE=1 node_modules/.bin/prisma generate >&2
-    ) 9<"$tests" || die "could not prepare the TypeScript package's tests"
+    ) 9<"$ROOT/clients" || die "could not prepare the TypeScript package's tests"
 }
 
 # Puts promtool on PATH. Debian's package is only unpacked: installing it would start a Prometheus.
