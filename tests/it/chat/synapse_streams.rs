@@ -1,4 +1,4 @@
-//! Streamed replies against a real homeserver, while the app and sendonce are killed.
+//! Streamed replies against a real homeserver, while the app and sendonce are killed and the broker forgets.
 
 use std::collections::BTreeMap;
 
@@ -50,6 +50,7 @@ async fn stream_through_kills(replies: usize, kills: usize) {
         .await;
         app.kill();
         sendonce.kill();
+        rig.broker.purge("matrix").await;
         cut_short += number(sending).await;
     }
     let _sendonce = rig.spawn("run");
