@@ -80,7 +80,10 @@ impl Engine {
         db::ensure_own_session(&self.owner_options("migrate")?).await?;
         let mut migration = db::schema::begin_migration(&mut db).await?;
         db::restore::notice(&mut migration).await?;
-        register(&mut migration, &destinations).await?;
+        for destination in &destinations {
+            db::registry::register(&mut migration, &destination.registration()).await?;
+        }
+        db::registry::rank(&mut migration).await?;
         if let Some(restricted) = restricted {
             db::roles::admit(&mut migration, &self.owner_options("migrate")?, &restricted).await?;
         }
@@ -121,7 +124,8 @@ impl Engine {
     async fn relay_through(&self, broker: Broker, stop: impl Future<Output = ()>) -> Result<()> {
         let (name, destinations) = (process_name("relay"), self.destinations()?);
         let database = Database::new(self.owner_options("relay")?, &name);
-        let relay = Relay { name, database: database.clone(), broker, keep_for: self.config.keep_for };
+        let (broker, keep_for) = (broker.for_database(database.identity()), self.config.keep_for);
+        let relay = Relay { name, database: database.clone(), broker, keep_for, destinations: self.destinations()? };
         self.supervise(&database, (&health::RELAY, &health::RELAY), &destinations, stop, |stop| {
             relay.run(stop.cancelled_owned())
         })
@@ -135,7 +139,7 @@ impl Engine {
         let worker = Worker {
             name,
             database: database.clone(),
-            broker,
+            broker: broker.for_database(database.identity()),
             destinations,
             own: self.own(),
             shutdown_timeout,
@@ -226,7 +230,7 @@ impl Engine {
     }
 }
 
-/// Waits until the database is up, checks it, and registers `destinations`.
+/// Waits until the database is up, and checks it and that `destinations` could be registered there.
 async fn wait_for_database(database: &PgConnectOptions, destinations: &[Destination]) -> Result<()> {
     let mut reconnect = Reconnect::default();
     loop {
@@ -235,20 +239,16 @@ async fn wait_for_database(database: &PgConnectOptions, destinations: &[Destinat
             db::ensure_own_session(database).await?;
             db::schema::ensure_owner(&mut db).await?;
             db::schema::ensure_current(&mut db).await?;
-            register(&mut db, destinations).await
+            for destination in destinations {
+                db::registry::check(&mut db, &destination.registration()).await?;
+            }
+            Ok(())
         };
         match check.await {
             Err(error) if DbError::passes(&error) => reconnect.after(&error).await,
             done => return done,
         }
     }
-}
-
-async fn register(db: &mut PgConnection, destinations: &[Destination]) -> Result<()> {
-    for destination in destinations {
-        db::destinations::register(db, &destination.registration()).await?;
-    }
-    Ok(())
 }
 
 /// How a process shows in RabbitMQ's management UI and in `status`.

@@ -3,6 +3,7 @@
 //! It is RabbitMQ, or a queue in memory when one process is both relay and worker.
 
 mod memory;
+mod presence;
 mod rabbitmq;
 
 use std::convert::Infallible;
@@ -32,9 +33,18 @@ pub enum Broker {
 }
 
 impl Broker {
-    /// Whether the broker answered and said no, as RabbitMQ does to a wrong password or a queue of another type.
+    /// Whether the broker answered and said no, as RabbitMQ does to a wrong password or a queue of another type,
+    /// or is in use by another install.
     pub fn refused(error: &anyhow::Error) -> bool {
-        rabbitmq::refused(error)
+        rabbitmq::refused(error) || error.is::<presence::AnotherInstall>()
+    }
+
+    /// Has it refuse the first connection if another database's processes use the same queues.
+    pub fn for_database(mut self, identity: presence::Identity) -> Self {
+        if let Self::RabbitMq(broker) = &mut self {
+            broker.set_identity(identity);
+        }
+        self
     }
 
     pub async fn publisher(&self, name: &str) -> Result<Publisher> {

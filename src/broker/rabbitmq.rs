@@ -1,6 +1,7 @@
-//! RabbitMQ, with a queue for each kind one for effects that ended badly, and one for the status.
+//! RabbitMQ, with a queue for each kind, one for effects that ended badly, and one for the status.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::presence::{Identity, Presence};
 use super::{DRAINED, Trip};
 use crate::config::{Amqp, Config};
 use crate::effect::Hint;
@@ -46,6 +48,7 @@ pub struct RabbitMq {
     uri: AMQPUri,
     amqp: Amqp,
     kinds: Vec<&'static str>,
+    presence: Option<Presence>,
 }
 
 impl RabbitMq {
@@ -65,15 +68,20 @@ impl RabbitMq {
         } else {
             ensure!(config.amqp.ca.is_none(), "`amqp.ca` is set, but only an amqps:// SENDONCE_AMQP_URL uses TLS");
         }
-        Ok(Self { uri, amqp: config.amqp.clone(), kinds })
+        Ok(Self { uri, amqp: config.amqp.clone(), kinds, presence: None })
+    }
+
+    pub(super) fn set_identity(&mut self, identity: Identity) {
+        self.presence = Some(Presence::new(self.amqp.clone(), identity));
     }
 
     pub async fn publisher(&self, name: &str) -> Result<Publisher> {
         let (connection, channel) = self.connect(name).await?;
+        let _present = self.enter(&connection).await?;
         channel.confirm_select(Default::default()).await?;
         let (outbox, letters) = mpsc::channel(1024);
         let pump = AbortOnDropHandle::new(tokio::spawn(pump(channel, letters)));
-        Ok(Publisher { name: name.into(), broker: self.clone(), connection, outbox, pump })
+        Ok(Publisher { name: name.into(), broker: self.clone(), connection, outbox, pump, _present })
     }
 
     /// Fails unless the broker takes a message. Only a connection that has published is told of an alarm.
@@ -93,7 +101,8 @@ impl RabbitMq {
         on_ready: impl FnOnce(),
         mut take: impl FnMut(Vec<Hint>, Trip) -> Taken,
     ) -> Result<Infallible> {
-        let (_connection, channel) = self.connect(name).await?;
+        let (connection, channel) = self.connect(name).await?;
+        let _present = self.enter(&connection).await?;
         channel.basic_qos(PREFETCH, BasicQosOptions { global: false }).await?;
         let mut consumers = Vec::new();
         for kind in &self.kinds {
@@ -122,7 +131,7 @@ impl RabbitMq {
     }
 
     /// Connects, and declares the queues.
-    async fn connect(&self, name: &str) -> Result<(Connection, Channel)> {
+    async fn connect(&self, name: &str) -> Result<(Arc<Connection>, Channel)> {
         let connect = async {
             let properties = ConnectionProperties::default().with_connection_name(name.into());
             let tls = OwnedTLSConfig { cert_chain: self.amqp.ca.as_ref().map(|ca| ca.pem.clone()), identity: None };
@@ -148,12 +157,17 @@ impl RabbitMq {
                     )
                 })?;
             }
-            anyhow::Ok((connection, channel))
+            anyhow::Ok((Arc::new(connection), channel))
         };
         let connected =
             tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|_| Err(anyhow!("timed out")));
         connected
             .with_context(|| format!("cannot use RabbitMQ at {}:{}", self.uri.authority.host, self.uri.authority.port))
+    }
+
+    async fn enter(&self, connection: &Arc<Connection>) -> Result<Option<AbortOnDropHandle<Infallible>>> {
+        let Some(presence) = &self.presence else { return Ok(None) };
+        presence.enter(connection).await.map(Some)
     }
 
     fn queue(&self, kind: &str) -> String {
@@ -172,9 +186,10 @@ pub fn refused(error: &anyhow::Error) -> bool {
 pub struct Publisher {
     name: String,
     broker: RabbitMq,
-    connection: Connection,
+    connection: Arc<Connection>,
     outbox: mpsc::Sender<Letters>,
     pump: AbortOnDropHandle<Result<()>>,
+    _present: Option<AbortOnDropHandle<Infallible>>,
 }
 
 struct Letters {

@@ -48,10 +48,8 @@ async fn try_servers(engine: &Engine, has_relay: bool, has_worker: bool) -> Resu
         if engine.config().has_broker() || has_relay != has_worker {
             engine.rabbitmq()?.check("sendonce reload").await?;
         }
-        // A destination may not change its kind while it has a backlog. Dropping the transaction takes this back.
-        let mut trial = sqlx::Connection::begin(&mut db).await?;
         for destination in &destinations {
-            db::destinations::register(&mut trial, &destination.registration()).await?;
+            db::registry::check(&mut db, &destination.registration()).await?;
         }
     }
     Ok(())

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::Settings;
+use crate::effect::Family;
 
 /// How fast, how long and for whom a destination sends.
 #[derive(Clone, Debug)]
@@ -25,6 +26,8 @@ pub struct Policy {
     pub draft_rate: Option<f64>,
     /// Who may use it; `None` is everybody.
     pub tenants: Option<Vec<String>>,
+    /// Whether a tenant's own destination of the same family may take its name.
+    pub overridable: bool,
     /// Whether it only records what it would have sent.
     pub dry_run: bool,
 }
@@ -45,6 +48,7 @@ impl Policy {
             rate_per_recipient: settings.optional::<Rate>("rate_per_recipient")?.and_then(|rate| rate.0),
             draft_rate: settings.optional::<Rate>("draft_rate")?.and_then(|rate| rate.0),
             tenants: settings.list("tenants")?,
+            overridable: settings.optional("overridable")?.unwrap_or(false),
             dry_run: settings.optional("dry_run")?.unwrap_or(false),
         };
         if policy.timeout.is_zero() {
@@ -63,6 +67,14 @@ pub struct Registration<'a> {
     pub recovers: bool,
     /// Whether its messages can be edited, and so streamed.
     pub edits: bool,
+}
+
+impl Registration<'_> {
+    /// Whether it can send what was enqueued for a destination of this kind and family.
+    /// Messages and their stored pieces are in one kind's form. Only mail is the same for all.
+    pub fn can_send_for(&self, kind: &str, family: &str) -> bool {
+        self.kind == kind || self.family == family && family == Family::Mail.name()
+    }
 }
 
 /// Sends a second, written `30/s`, `20/min`, `1/6s` or `none`.

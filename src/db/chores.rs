@@ -49,6 +49,32 @@ pub async fn advance(session: &mut Session) -> Result<Duration> {
     time_until_more(session, "select extract(epoch from sendonce.advance())::float8").await
 }
 
+/// How far `sendonce.overtake` has read through a flood.
+#[derive(Default, sqlx::FromRow)]
+pub struct Flood {
+    after_due: Option<DateTime<Utc>>,
+    after_id: Option<i64>,
+    flooding: Vec<String>,
+    is_flood: bool,
+    /// Whether there is more to read at once.
+    pub more: bool,
+}
+
+/// If a flood has come due, makes ready what other tenants have due behind it.
+pub async fn overtake(session: &mut Session, flood: &Flood) -> Result<Flood> {
+    let statement = sqlx::query("select * from sendonce.overtake($1, $2, $3)");
+    let flood: Flood = session.row(statement.bind(flood.after_due).bind(flood.after_id).bind(&flood.flooding)).await?;
+    Ok(if flood.is_flood { flood } else { Flood::default() })
+}
+
+/// Removes old events from some pages, and moves `page` on. Gives how many.
+pub async fn erase_old_events(session: &mut Session, keep_for: Duration, page: &mut i64) -> Result<i32> {
+    let statement = sqlx::query("select * from sendonce.erase_old_events(make_interval(secs => $1), $2)");
+    let erased;
+    (*page, erased) = session.row(statement.bind(keep_for.as_secs_f64()).bind(*page)).await?;
+    Ok(erased)
+}
+
 /// Reviews some of the effects that wait for others. Gives how long until there are more.
 pub async fn review(session: &mut Session) -> Result<Duration> {
     time_until_more(session, "select extract(epoch from sendonce.review())::float8").await

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use sqlx::postgres::{PgConnectOptions, PgRow};
 use sqlx::{Execute, Executor, FromRow, PgConnection, Postgres};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::faults::Faults;
@@ -26,6 +27,7 @@ struct Shared {
     /// The process's name.
     name: String,
     outdated: CancellationToken,
+    identity: watch::Sender<Option<String>>,
     faults: Faults,
     /// A worker's lease, and the last fence that it saw committed. A database without them has lost commits.
     fence: Mutex<Option<(i64, i64)>>,
@@ -33,8 +35,8 @@ struct Shared {
 
 impl Database {
     pub fn new(options: PgConnectOptions, name: &str) -> Self {
-        let (outdated, faults, fence) = Default::default();
-        Self(Arc::new(Shared { options, name: name.into(), outdated, faults, fence }))
+        let (outdated, identity, faults, fence) = Default::default();
+        Self(Arc::new(Shared { options, name: name.into(), outdated, identity, faults, fence }))
     }
 
     pub(super) fn options(&self) -> &PgConnectOptions {
@@ -48,6 +50,15 @@ impl Database {
 
     pub async fn until_outdated(&self) {
         self.0.outdated.cancelled().await;
+    }
+
+    /// Text that tells this database from any other or any copy. `None` until it is reached, and while it cannot be.
+    pub fn identity(&self) -> watch::Receiver<Option<String>> {
+        self.0.identity.subscribe()
+    }
+
+    fn set_identity(&self, identity: Option<String>) {
+        self.0.identity.send_if_modified(|old| std::mem::replace(old, identity.clone()) != identity);
     }
 
     pub fn saw_committed(&self, worker: i64, fence: i64) {
@@ -79,7 +90,7 @@ impl Database {
     }
 
     pub(super) async fn connect(&self, timeout: Duration) -> Result<PgConnection> {
-        let mut connection = super::connect(self.options()).await?;
+        let mut connection = super::connect(self.options()).await.inspect_err(|_| self.set_identity(None))?;
         self.set_up(&mut connection, timeout).await?;
         Ok(connection)
     }
@@ -112,6 +123,8 @@ impl Database {
         self.rows::<()>(&mut *connection, timeout, settings).await?;
         // By itself, since this is the one call that every later schema must keep.
         self.rows::<()>(&mut *connection, timeout, sqlx::query("select sendonce.ensure_schema()")).await?;
+        let identity = sqlx::query("select sendonce.database_identity()");
+        self.set_identity(self.rows(&mut *connection, timeout, identity).await?.pop().map(|(identity,)| identity));
         loop {
             let (worker, fence) = self.0.fence.lock().unwrap().unzip();
             let check = sqlx::query("select sendonce.check_origin($1, $2, $3)").bind(LEASE).bind(worker).bind(fence);

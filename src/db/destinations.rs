@@ -2,72 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use chrono::{DateTime, Utc};
 use serde::Serialize;
-use sqlx::{Connection, PgConnection, PgExecutor, PgPool};
+use sqlx::{PgConnection, PgExecutor, PgPool};
 
 use super::tokens::Hash;
-use super::{DbError, Session, manage, request};
+use super::{DbError, Session, request};
 use crate::config::Registration;
-
-/// Registers a shared destination. One that has left the file stays, so that its backlog is not orphaned.
-/// One that was removed comes back under its old id, so that the effects which failed with it can be retried.
-pub async fn register(db: &mut PgConnection, destination: &Registration<'_>) -> Result<()> {
-    let Registration { name, kind, family, policy, recovers, edits } = destination;
-    let mut db = db.begin().await.map_err(DbError)?;
-    // Messages and their stored pieces are in one kind's form. Only mail is the same for all.
-    let replaced = sqlx::query_scalar(
-        "select paused_at is not null from sendonce.destinations d
-         where name = $1 and tenant is null and not removed and kind <> $2 and (family, $3) <> ('mail', 'mail')
-           and not exists (select from sendonce.queue where destination = d.id) for update",
-    );
-    let was_paused = replaced.bind(name).bind(kind).bind(family).fetch_optional(&mut *db).await.map_err(DbError)?;
-    if was_paused.is_some() {
-        let retire = sqlx::query("select sendonce.remove_destination_for(null, $1)");
-        retire.bind(name).execute(&mut *db).await.map_err(DbError)?;
-    }
-    let revive = sqlx::query(
-        "update sendonce.destinations set removed = false, revision = revision + 1 where removed and id = (
-             select id from sendonce.destinations where name = $1 and tenant is null and (not removed or kind = $2)
-             order by removed, id desc limit 1)",
-    );
-    revive.bind(name).bind(kind).execute(&mut *db).await.map_err(DbError)?;
-    let registered = sqlx::query(
-        "insert into sendonce.destinations as d
-             (name, kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits,
-              draft_rate)
-         values ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
-         on conflict (name, tenant) where not removed do update
-         set (kind, family, tenants, concurrency, rate, rate_per_recipient, give_up_after, recovers, edits,
-              draft_rate)
-             = ($2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
-         where d.kind = $2 or (d.family, $3) = ('mail', 'mail')",
-    )
-    .bind(name)
-    .bind(kind)
-    .bind(family)
-    .bind(&policy.tenants)
-    .bind(policy.concurrency as i32)
-    .bind(policy.rate)
-    .bind(policy.rate_per_recipient)
-    .bind(Duration::from_millis(policy.give_up_after.as_millis() as u64))
-    .bind(recovers)
-    .bind(edits)
-    .bind(policy.draft_rate)
-    .execute(&mut *db)
-    .await
-    .map_err(DbError)?;
-    ensure!(
-        registered.rows_affected() == 1,
-        "destination `{name}` has a backlog for another kind: send or cancel that first, or use another name"
-    );
-    if was_paused == Some(true) {
-        let id = manage::destination(&mut db, name, None).await?;
-        manage::pause(&mut db, id).await?;
-    }
-    Ok(db.commit().await.map_err(DbError)?)
-}
 
 /// On whose authority a destination changes.
 #[derive(Clone, Copy)]

@@ -94,6 +94,7 @@ impl Own {
         let policy = &destination.policy;
         for (key, holds, why) in [
             ("tenants", policy.tenants.is_none(), "only a shared destination takes it"),
+            ("overridable", !policy.overridable, "only a shared destination takes it"),
             ("concurrency", policy.concurrency <= MOST_CONCURRENCY, "a tenant's destination takes at most 64"),
             ("timeout", policy.timeout <= LONGEST_TIMEOUT, "a tenant's destination takes at most 10min"),
             ("give_up_after", policy.give_up_after <= LONGEST_GIVE_UP, "a tenant's destination takes at most 30d"),

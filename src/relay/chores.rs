@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::db::chores::{self, Process};
+use crate::db::chores::{self, Flood, Process};
 use crate::db::{LEASE, Session};
 use crate::reconnect::Reconnect;
 
@@ -22,12 +22,19 @@ const ERASE_EVERY: Duration = Duration::from_secs(2);
 /// Promotes what is due and ends what has expired, for ever. `deferred` says that the relay has set a time of its own.
 pub async fn keep_time(mut session: Session, deferred: &Notify) {
     let mut reconnect = Reconnect::default();
+    let mut flood = Flood::default();
     loop {
-        match chores::advance(&mut session).await {
+        match keep_time_once(&mut session, &mut flood).await {
             Ok(next) => drop(timeout(next.min(TIMER_POLL), deferred.notified()).await),
             Err(error) => reconnect.after(&error).await,
         }
     }
+}
+
+async fn keep_time_once(session: &mut Session, flood: &mut Flood) -> Result<Duration> {
+    let next = if flood.more { Duration::ZERO } else { chores::advance(session).await? };
+    *flood = if next.is_zero() { chores::overtake(session, flood).await? } else { Flood::default() };
+    Ok(next)
 }
 
 /// Lets go the effects that waited for others, and the streams that have a new draft, for ever.
@@ -61,8 +68,9 @@ async fn unblock_once(session: &mut Session, drafts_at: &mut Instant) -> Result<
 /// Counting a long queue is slow, so no timer waits behind this.
 pub async fn tidy(mut session: Session, keep_for: Duration) {
     let mut reconnect = Reconnect::default();
+    let mut events_page = 0;
     loop {
-        match tidy_once(&mut session, keep_for).await {
+        match tidy_once(&mut session, keep_for, &mut events_page).await {
             Ok(pause) => sleep(pause).await,
             Err(error) => reconnect.after(&error).await,
         }
@@ -71,9 +79,10 @@ pub async fn tidy(mut session: Session, keep_for: Duration) {
 
 /// Gives how long to pause. While much is left to do, this takes a small share of the time, and leaves the rest for
 /// sending.
-async fn tidy_once(session: &mut Session, keep_for: Duration) -> Result<Duration> {
+async fn tidy_once(session: &mut Session, keep_for: Duration, events_page: &mut i64) -> Result<Duration> {
     let began = Instant::now();
-    let erased = chores::erase_old(session, keep_for).await?;
+    let erased =
+        chores::erase_old(session, keep_for).await? + chores::erase_old_events(session, keep_for, events_page).await?;
     let more_to_index = chores::index_recipients(session).await?;
     Ok(match (erased >= 500, more_to_index) {
         (true, _) => 4 * began.elapsed(),

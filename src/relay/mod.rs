@@ -19,10 +19,12 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::broker::{Broker, Publisher};
+use crate::config::Registration;
 use crate::db::chores::Process;
 use crate::db::feed::{Changes, Feed};
-use crate::db::{Database, Session};
+use crate::db::{Database, Session, registry};
 use crate::effect::State;
+use crate::kinds::Destination;
 use crate::reconnect::Reconnect;
 use crate::telemetry::health::{self, Standing};
 use scheduler::Scheduler;
@@ -39,6 +41,8 @@ pub struct Relay {
     pub database: Database,
     pub broker: Broker,
     pub keep_for: Duration,
+    /// What it registers when it first takes the lead.
+    pub destinations: Vec<Destination>,
 }
 
 impl Relay {
@@ -63,13 +67,14 @@ impl Relay {
     async fn relay(&self, deferred: &Notify, reviews: &Notify) -> anyhow::Error {
         let mut reconnect = Reconnect::default();
         let mut has_connected = false;
+        let mut unregistered: Vec<_> = self.destinations.iter().map(Destination::registration).collect();
         loop {
             // The broker comes first: a relay that cannot publish must leave the lead to another.
             let error = match self.broker.publisher(&self.name).await {
                 Ok(publisher) => {
                     has_connected = true;
                     health::RELAY.set(Standing::NoDatabase);
-                    let Err(error) = self.stand_by_and_lead(publisher, deferred, reviews).await;
+                    let Err(error) = self.stand_by_and_lead(publisher, &mut unregistered, deferred, reviews).await;
                     error
                 }
                 Err(error) if !has_connected && Broker::refused(&error) => return error,
@@ -85,19 +90,26 @@ impl Relay {
     async fn stand_by_and_lead(
         &self,
         mut publisher: Publisher,
+        unregistered: &mut Vec<Registration<'_>>,
         deferred: &Notify,
         reviews: &Notify,
     ) -> Result<std::convert::Infallible> {
         let mut feed = Feed::connect(&self.database).await?;
-        tracing::info!("relay is ready");
-        let mut changes = loop {
-            match feed.try_lead().await? {
-                Some(backlog) => break backlog,
-                None => tokio::time::sleep(STANDBY_POLL).await,
+        if feed.try_lead().await? {
+            registry::register_as_leader(&self.database, unregistered).await?;
+            tracing::info!("relay is ready");
+        } else {
+            tracing::info!("relay is ready");
+            while !feed.try_lead().await? {
+                tokio::time::sleep(STANDBY_POLL).await;
+                publisher.check().await?;
+                health::RELAY.set(Standing::Standby);
             }
-            publisher.check().await?;
-            health::RELAY.set(Standing::Standby);
-        };
+            registry::register_as_leader(&self.database, unregistered).await?;
+        }
+        // Only once, or regaining the lead would undo what `migrate` has registered since.
+        unregistered.clear();
+        let mut changes = feed.backlog().await?;
         tracing::info!("relay is active");
 
         let status = status::publish(Session::new(&self.database, TIDY_TIMEOUT), publisher.status_queue());

@@ -175,7 +175,7 @@ declare
     seen record;
 begin
     select max(wait) as wait, bool_or(is_try) as try, bool_or(is_setback) as setback,
-           bool_or(outcome = 'broken') as broken, bool_or(outcome = 'sent') as sent
+           bool_or(outcome = 'broken') and q.claim is null as unreachable, bool_or(outcome = 'sent') as sent
     into seen from sendonce.read_results(results);
     select * into d from sendonce.destinations where id = q.destination;
     q := sendonce.apply(q, attempt, results, d.recovers);
@@ -189,9 +189,9 @@ begin
     if seen.setback then
         q.failing_since := coalesce(q.failing_since, sendonce.clock(d));
         q.deadline := least(q.deadline, now() + sendonce.patience(q, d));
-        -- A broken destination is paced by its probes, and its effects should be ready when it mends.
-        q.failures := coalesce(q.failures, 0) + (not seen.broken)::int;
-        backoff := case when seen.broken then 1 else sendonce.backoff(q, d) end;
+        -- A destination that cannot be reached is paced by its probes, and its effects should be ready when it mends.
+        q.failures := coalesce(q.failures, 0) + (not seen.unreachable)::int;
+        backoff := case when seen.unreachable then 1 else sendonce.backoff(q, d) end;
         backoff := backoff * (0.75 + random() / 2);
     elsif seen.sent then
         q.failures := null;

@@ -12,13 +12,15 @@ create or replace function sendonce.next_breakers(
     inout d sendonce.destinations, inout b sendonce.breakers, signal text, is_first boolean, reason text, at timestamptz
 ) language plpgsql immutable as $$
 declare
-    -- A breaker opens at 100 strikes: after 5 effects without an answer, 20 that failed for now, or 50 refusals.
+    -- A breaker opens at 100 strikes: after 50 refusals, 20 effects that failed for now, 5 without an answer, or one
+    -- whose login was denied.
     weight int := case when signal = 'refused' then 2 when not is_first then 0
+                       when signal = 'denied' then 100
                        when signal = 'unanswered' then 20 when signal = 'failed' then 5 else 0 end;
     stops_everybody boolean := signal = 'broken';
 begin
     -- An answer of any sort shows that the destination can be reached.
-    if signal in ('answered', 'refused', 'failed') and d.probe_delay is not null then
+    if signal in ('answered', 'refused', 'denied', 'failed') and d.probe_delay is not null then
         d.probe_delay := null;
         d.wait_until := null;
     end if;

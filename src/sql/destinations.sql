@@ -49,6 +49,28 @@ returns table (name text, sealed bytea) language sql as $$
     where d.tenant = $1 and not d.removed
 $$;
 
+-- Why a tenant may not have its own destination of this name and family, or null if it may.
+-- The app sends its own messages, such as password resets, to a shared name, and they must not reach the tenant.
+create or replace function sendonce.name_conflict(tenant text, name text, family text) returns text
+language sql stable as $$
+    select case
+        when not d.overridable
+            then format('"%s" is a shared destination that is not overridable: use another name', d.name)
+        when d.family <> $3
+            then format('"%s" is a shared destination of the family %s: use such a kind, or another name', $2, d.family)
+    end
+    from sendonce.destinations d
+    where d.name = $2 and d.tenant is null and not d.removed and coalesce($1 = any (d.tenants), true)
+$$;
+
+-- Notes which own destinations of this name, or of any, have such a conflict, so that `enqueue` need not ask.
+create or replace function sendonce.rank_own_destinations(name text) returns void language sql as $$
+    select pg_advisory_xact_lock(sendonce.short_hash('sendonce.names', $1));
+    update sendonce.destinations d set outranked = not d.outranked
+    where d.tenant is not null and coalesce(d.name = $1, true)
+      and d.outranked <> (sendonce.name_conflict(d.tenant, d.name, d.family) is not null);
+$$;
+
 -- Creates or replaces a tenant's own destination, and gives whether it is new.
 -- One that was removed comes back under its old id, so that the effects which failed with it can be retried.
 create or replace function sendonce.set_destination_for(
@@ -64,6 +86,8 @@ begin
     perform sendonce.refuse(coalesce(sendonce.check_id('tenant', tenant), sendonce.check_id('name', name),
         case when give_up_after is null then 'give_up_after is negative or over 1000 years' end));
     perform sendonce.lock_destinations(tenant);
+    perform pg_advisory_xact_lock(sendonce.short_hash('sendonce.names', name));
+    perform sendonce.refuse(sendonce.name_conflict(tenant, name, family));
     select * into old from sendonce.destinations d
     where d.tenant = tenant and d.name = name and (not d.removed or d.kind = kind)
     order by d.removed limit 1 for no key update;
@@ -124,6 +148,7 @@ begin
     if found then
         delete from sendonce.sealed_settings where destination = removing.id;
         perform sendonce.reset_breakers(removing.id);
+        perform sendonce.rank_own_destinations(name) where tenant is null;
         ended := 0;
     end if;
     for removing in

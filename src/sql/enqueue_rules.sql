@@ -6,7 +6,8 @@
 create or replace function sendonce.destinations_for(tenant text, name text)
 returns table (id int, family text, rate_per_recipient float8)
 language sql stable as $$
-    select id, family, rate_per_recipient from sendonce.destinations where name = $2 and tenant = $1 and not removed
+    select id, family, rate_per_recipient from sendonce.destinations
+    where name = $2 and tenant = $1 and not removed and not outranked
     union all
     select id, family, rate_per_recipient from sendonce.destinations
     where name = $2 and tenant is null and not removed and coalesce($1 = any (tenants), true)

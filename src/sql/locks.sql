@@ -1,7 +1,7 @@
 -- Every advisory lock. The keys begin with "sendonc" in ASCII, which keeps them apart from an app's own.
 --
 -- One more is in src/db/schema/mod.rs, because `migrate` takes it before any function exists: ...6300, which lets one
--- `migrate` run at a time. And `lock_destinations` locks a digest of the tenant.
+-- `migrate` run at a time. And `lock_destinations` locks digests of the tenant and the name.
 create or replace function sendonce.lock_key(name text) returns bigint language sql immutable parallel safe
 return x'73656e646f6e6300'::bigint + case name
     when 'sleep' then 1     -- held by a relay that waits for a notification

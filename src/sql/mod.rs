@@ -26,6 +26,7 @@ const ROUTINES: &[&str] = &[
     include_str!("breaker.sql"),
     include_str!("attempts.sql"),
     include_str!("time.sql"),
+    include_str!("floods.sql"),
     include_str!("views.sql"),
     include_str!("dependencies.sql"),
     include_str!("reviews.sql"),

@@ -65,6 +65,19 @@ begin
     where id = any (gone) and id <> all (array(select worker from sendonce.queue where worker = any (gone)));
 end $$;
 
+-- Makes locked rows ready, and gives how many. They join their lanes in this order.
+create or replace function sendonce.promote(rows tid[]) returns int language plpgsql as $$
+begin
+    -- `offset 0` draws the places in the order of `rows`, before the update takes them in any other.
+    update sendonce.queue q set version = version + 1, due_at = null, txid = sendonce.txid(), place = due.place
+    from (select r.address, coalesce(o.place, case when o.lane is not null then nextval('sendonce.ids') end) as place
+          from unnest(rows) r (address), lateral (select lane, place from sendonce.queue where ctid = r.address offset 0) o
+          offset 0) due
+    where q.ctid = due.address;
+    perform sendonce.wake() where found;
+    return cardinality(rows);
+end $$;
+
 -- Makes ready what has come due, and ends what has expired. Gives how long until there is more of either.
 create or replace function sendonce.advance() returns interval language plpgsql as $$
 declare
@@ -89,33 +102,47 @@ begin
         progressed := true;
     end loop;
 
-    update sendonce.queue r set version = version + 1, due_at = null, txid = sendonce.txid(), place = due.place
-    from (
-        select ctid, coalesce(place, case when lane is not null then nextval('sendonce.ids') end) as place
-        from (select ctid, lane, place from sendonce.queue where due_at <= now() order by due_at, id limit 2000
-            for update skip locked) due
-        offset 0
-    ) due
-    where r.ctid = due.ctid;
-    get diagnostics promoted = row_count;
+    promoted := sendonce.promote(array(
+        select ctid from sendonce.queue where due_at <= now() order by due_at, id limit 2000 for update skip locked));
     -- When a flood comes due, what is due after it does not wait for all of it. Only joining a lane must go in order.
     if promoted = 2000 then
-        update sendonce.queue set version = version + 1, due_at = null, txid = sendonce.txid()
-        where (lane is null or place is not null) and ctid = any (array(
-            select ctid from sendonce.queue
-            where due_at <= now() and due_at > (
-                select due_at from sendonce.queue where due_at is not null order by due_at limit 1)
-            order by due_at desc limit 200 for update skip locked));
-    end if;
-    if promoted > 0 then
-        perform sendonce.wake();
+        perform sendonce.promote(array(
+            select ctid from (
+                select ctid, lane, place from sendonce.queue
+                where due_at <= now() and due_at > (
+                    select due_at from sendonce.queue where due_at is not null order by due_at limit 1)
+                order by due_at desc limit 200 for update skip locked) latest
+            where lane is null or place is not null));
     end if;
     if promoted > 0 or progressed then
         return '0';
     end if;
 
-    next_at := least(now() + '1 hour',
-        (select due_at from sendonce.queue where due_at > now() order by due_at limit 1),
-        (select deadline from sendonce.queue where deadline > now() order by deadline limit 1));
+    -- The relay asks again within a second. Looking further would read past all that an open transaction has scheduled.
+    next_at := now() + '1 second';
+    next_at := least(next_at,
+        (select due_at from sendonce.queue where due_at > now() and due_at < next_at order by due_at limit 1),
+        (select deadline from sendonce.queue where deadline > now() and deadline < next_at order by deadline limit 1));
     return next_at - now();
+end $$;
+
+-- Removes the events of erased effects from some pages of the table, apart from what people did.
+-- Gives how many, and the page to go on from. Events have no index by age, so the relay walks the table round.
+create or replace function sendonce.erase_old_events(keep_for interval, inout page bigint, out erased int)
+language plpgsql as $$
+declare
+    pages constant int := 100;
+begin
+    delete from sendonce.events where ctid = any (array(
+        select e.ctid from sendonce.events e
+        where e.ctid >= format('(%s,0)', page)::tid and e.ctid < format('(%s,0)', page + pages)::tid
+          and e.at < now() - keep_for and e.actor is null
+          and (select (select o.erased from sendonce.outcomes o where o.id = l.id)
+               from sendonce.ledger l where l.key = e.key)
+        for update skip locked));
+    get diagnostics erased = row_count;
+    page := page + pages;
+    if page * current_setting('block_size')::int >= pg_relation_size('sendonce.events') then
+        page := 0;
+    end if;
 end $$;

@@ -9,11 +9,11 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::plan::Plan;
-use super::store::Store;
+use super::store::{LARGE, Store};
 use crate::db::LEASE;
 use crate::db::attempts::{Attempt, AttemptRecord, ClaimRequest, PartResult};
 use crate::effect::{Hint, Outcome};
-use crate::kinds::{Action, Destination, Prepared};
+use crate::kinds::{Action, Destination, Family, Parcel, Prepared, chat};
 
 const LONGEST_PREPARE: Duration = Duration::from_secs(60);
 /// How long after asking for a claim a write may begin. The claim renews the lease, so this lies inside it.
@@ -45,8 +45,7 @@ pub async fn pass(
             stop.run_until_cancelled(timeout(patience.min(LONGEST_PREPARE), prepare)).await?
         }
     };
-    let ready = match prepared.unwrap_or_else(|_| Prepared::Stopped(Outcome::Broken("timed out before sending".into())))
-    {
+    let ready = match prepared.unwrap_or_else(|_| Prepared::Stopped(timed_out(&parcel))) {
         Prepared::Ready(ready) => Ok(ready),
         Prepared::Stopped(outcome) => Err(outcome),
         Prepared::Partly { declined, ready } => {
@@ -83,5 +82,17 @@ pub async fn pass(
         outcome => outcome,
     };
     results.extend(PartResult::each(&parts, outcome));
-    Some(AttemptRecord { hint, token, attempt, results })
+    let mut record = AttemptRecord { hint, token, attempt, results };
+    // A receiver of the app's own may choose its key by what the message says, unlike a provider of mail or chat.
+    if token.is_some() && destination.kind.family == Family::Webhook {
+        record.blame_the_tenant();
+    }
+    Some(record)
+}
+
+/// Preparing may upload a large mail or a file. Then a timeout may be that message's fault, and must not stop others.
+fn timed_out(parcel: &Parcel) -> Outcome {
+    let uploads = parcel.payload.len() > LARGE as usize || chat::is_file(&parcel.payload);
+    let reason = "timed out before sending".into();
+    if uploads { Outcome::Retry(reason) } else { Outcome::Broken(reason) }
 }

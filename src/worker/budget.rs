@@ -11,6 +11,7 @@ use crate::effect::Hint;
 const COPIES: usize = 4;
 /// What a send takes beside its message: its task, its connection's buffers, and the reply.
 const SEND: usize = 96 << 10;
+const HUGE: usize = 512 << 10;
 /// Open files that are left for idle connections, Postgres and the broker.
 const SPARE_FILES: usize = 384;
 
@@ -63,8 +64,9 @@ impl Budget {
         self.sends.acquire(hint.share, self.least_send.max(SEND + message)).await
     }
 
+    /// Parsing can take fifty times a text's size for a moment, so only one that is huge is rendered at a time.
     pub async fn render(&self, hint: &Hint) -> Option<Permit> {
-        self.renders.acquire(hint.share, 1).await
+        self.renders.acquire(hint.share, if size(hint) > HUGE { 3 } else { 1 }).await
     }
 
     pub async fn look_up(&self, hint: &Hint) -> Option<Permit> {

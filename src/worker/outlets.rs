@@ -14,7 +14,7 @@ use super::probe::{self, ProbeGate};
 use crate::batch::{self, Batcher, Batches};
 use crate::db::destinations::Stored;
 use crate::db::{self, Session};
-use crate::effect::{Family, Hint, Outcome};
+use crate::effect::{Hint, Outcome};
 use crate::kinds::{Destination, Own};
 use crate::telemetry::metrics::{Meter, Place};
 
@@ -175,8 +175,7 @@ impl Outlets {
                 .map_err(|error| Outcome::Broken(format!("{error:#}"))),
             None => {
                 // While a change of kind rolls out, the name may still mean the old one here.
-                let fits =
-                    |it: &&Arc<Destination>| it.kind.name == kind || family == "mail" && it.kind.family == Family::Mail;
+                let fits = |it: &&Arc<Destination>| it.registration().can_send_for(kind, family);
                 let missing = || format!("a worker's configuration has no destination `{name}` of kind {kind}");
                 self.shared.get(name).filter(fits).cloned().ok_or_else(|| Outcome::Broken(missing()))
             }

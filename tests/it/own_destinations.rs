@@ -27,7 +27,7 @@ async fn send(rig: &Rig, tenant: &str) -> String {
 #[tokio::test]
 async fn an_own_destination_hides_the_shared_one_and_changes_without_a_restart() {
     let (shared, first, second) = (Receiver::start().await, Receiver::start().await, Receiver::start().await);
-    let rig = Rig::new(&format!("{LOOPBACK}{}", shared.destination("crm", "0s"))).await;
+    let rig = Rig::new(&format!("{LOOPBACK}{}overridable = true", shared.destination("crm", "0s"))).await;
     let server = Served::start(keyed(&rig, "run")).await;
     let api = server.client(&rig, MANAGER).await;
 
@@ -183,7 +183,7 @@ async fn a_private_address_is_refused_when_it_is_set_and_when_it_is_dialled() {
 #[tokio::test]
 async fn a_removed_destinations_backlog_fails_and_never_falls_back() {
     let (shared, own) = (Receiver::start().await, Receiver::start().await);
-    let rig = Rig::new(&format!("{LOOPBACK}{}", shared.destination("crm", "0s"))).await;
+    let rig = Rig::new(&format!("{LOOPBACK}{}overridable = true", shared.destination("crm", "0s"))).await;
     let server = Served::start(keyed(&rig, "run")).await;
     let api = server.client(&rig, MANAGER).await;
     api.put(CRM, webhook(&own.url)).await.ok();

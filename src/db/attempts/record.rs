@@ -25,6 +25,13 @@ impl AttemptRecord {
         self.results.iter().filter_map(|result| result.signal).min()
     }
 
+    /// Holds only the effect's tenant for what would otherwise stop everybody.
+    pub fn blame_the_tenant(&mut self) {
+        for result in self.results.iter_mut().filter(|result| result.signal == Some(Signal::Broken)) {
+            result.signal = Some(Signal::Denied);
+        }
+    }
+
     /// Whether a first try has left nothing more to do.
     pub fn sent_every_part(&self) -> bool {
         let parts = self.attempt.as_ref().and_then(|attempt| attempt.names.as_ref().or(attempt.pieces.as_ref()));
@@ -115,6 +122,8 @@ pub enum Signal {
     Unanswered,
     /// A refusal that blames nobody.
     Refused,
+    /// A receiver of webhooks has seen the message and denied the login, which the message may have caused.
+    Denied,
     /// A failure for now.
     Failed,
     /// The provider can be reached, and blames this message or its recipient.

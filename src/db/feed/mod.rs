@@ -55,10 +55,16 @@ impl Feed {
         Ok(feed)
     }
 
-    /// Tries to become the active relay, and if so gives all that is waiting.
-    pub async fn try_lead(&mut self) -> Result<Option<Changes>> {
-        let lead = sqlx::query("select pg_try_advisory_lock(sendonce.lock_key('lead')), pg_current_snapshot()::text");
-        let Some((true, snapshot)) = self.rows::<(bool, String)>(lead).await?.pop() else { return Ok(None) };
+    /// Tries to become the active relay.
+    pub async fn try_lead(&mut self) -> Result<bool> {
+        Ok(self.rows::<(bool,)>(sqlx::query("select pg_try_advisory_lock(sendonce.lock_key('lead'))")).await?
+            == [(true,)])
+    }
+
+    /// Gives all that is waiting, and begins to follow changes.
+    pub async fn backlog(&mut self) -> Result<Changes> {
+        let snapshot = self.rows(sqlx::query("select pg_current_snapshot()::text")).await?.pop();
+        let (snapshot,): (String,) = snapshot.context("Postgres gave no snapshot")?;
         tokio::time::timeout(TIMEOUT, self.session.listen("sendonce")).await?.map_err(DbError)?;
         // Postgres has no loose index scan, so `distinct` would read every row. The recursion jumps through the index
         // from each flow to the next, however long they are.
@@ -82,7 +88,7 @@ impl Feed {
         );
         let breakers = self.rows(open).await?;
         self.seen = Snapshot::parse(&snapshot)?;
-        Ok(Some(Changes { flows, destinations, breakers, reviews: false }))
+        Ok(Changes { flows, destinations, breakers, reviews: false })
     }
 
     /// Finds what became ready between two snapshots, and says whether the sleep lock was got.

@@ -1,6 +1,7 @@
 //! Compares what the apps committed and what sendonce says with what each recipient got.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::providers::{Arrival, refuses};
 use super::workload::{CANCELLED_SLOT, Id, SLOTS};
@@ -12,6 +13,7 @@ pub const DUPLICATE: &str = "3: a part arrived twice";
 pub const UNACCOUNTED: &str = "4: the state does not say what happened";
 pub const LEAK: &str = "5: a tenant saw another's";
 pub const STUCK: &str = "6: unfinished after the faults ended";
+pub const HELD_UP: &str = "7: an effect waited too long beside the hostile tenant";
 pub const OUT_OF_ORDER: &str = "a lane's order was broken";
 
 #[derive(Default)]
@@ -21,6 +23,8 @@ pub struct Verdict {
     pub states: BTreeMap<String, usize>,
     /// Parts whose outcome stayed unknown: how many had not arrived, and how many had.
     pub unknown: [usize; 2],
+    /// The longest that an effect outside a lane waited for the end of its only try.
+    pub longest_wait: Duration,
 }
 
 /// A committed turn.
@@ -45,6 +49,16 @@ impl Verdict {
         verdict.effects(rig, &mut turns).await;
         verdict.lanes(&turns);
         verdict
+    }
+
+    /// Effects that were tried again, or are in lanes, may have waited for reasons of their own.
+    pub async fn bound_waits(&mut self, rig: &Rig, bound: Duration) {
+        let longest = "select extract(epoch from max(finished_at - created_at)) from sendonce.all_effects
+                       where tenant <> 'hostile' and state = 'sent' and attempts = 1 and lane is null";
+        self.longest_wait = Duration::from_secs_f64(rig.sql(longest).await.parse().unwrap());
+        if self.longest_wait > bound {
+            self.note(HELD_UP, format!("{:?}, where {bound:?} is allowed", self.longest_wait));
+        }
     }
 
     #[track_caller]
@@ -93,7 +107,7 @@ impl Verdict {
     async fn effects(&mut self, rig: &Rig, turns: &mut Turns) {
         let rows = "select tenant, turn, slot, state, error is not null, jsonb_path_query_array(parts, '$[*].state'),
                            key in (select key from sendonce.all_attempts where event = 'unknown')
-                    from sendonce.all_effects";
+                    from sendonce.all_effects where tenant <> 'hostile'";
         // One value, because a debug build is slow over a million rows.
         let rows =
             rig.sql(&format!("select string_agg(translate(e::text, '()[]\"', ''), E'\\n') from ({rows}) e")).await;

@@ -5,6 +5,7 @@ mod claims;
 mod clocks;
 mod cluster;
 mod crossing;
+mod hostile;
 mod nemesis;
 mod providers;
 mod seeded;

@@ -8,6 +8,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use super::hostile;
 use super::workload::{Id, Label};
 use crate::rig::WEBHOOK_SECRET;
 
@@ -132,9 +133,23 @@ fn header<'a>(head: &'a str, name: &str) -> &'a str {
 fn http(mut peer: Peer) -> io::Result<()> {
     loop {
         let head = peer.read("\r\n\r\n")?;
+        if head.starts_with("HEAD") {
+            peer.say("HTTP/1.1 405 \r\ncontent-length: 0\r\n\r\n")?;
+            continue;
+        }
         let mut body = vec![0; header(&head, "content-length: ").parse().unwrap()];
         peer.stream.read_exact(&mut body)?;
-        let label = Label::parse(str::from_utf8(&body).unwrap().trim_matches('"'));
+        let body = str::from_utf8(&body).unwrap().trim_matches('"');
+        match hostile::demand(body) {
+            Some(Some(status)) => {
+                peer.say(&format!("HTTP/1.1 {status} \r\ncontent-length: 0\r\n\r\n"))?;
+                continue;
+            }
+            // Until sendonce hangs up.
+            Some(None) => return peer.read("\0").map(drop),
+            None => {}
+        }
+        let label = Label::parse(body);
         let dedupe_key = head.starts_with("POST /dedupes").then(|| header(&head, "webhook-id: "));
         let status = match refuses(label.id, 0) {
             true => 422,

@@ -9,6 +9,7 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 
 use super::checker::{DUPLICATE, Verdict};
+use super::hostile;
 use super::nemesis::Fault::{self, *};
 use super::nemesis::Length::*;
 use super::nemesis::Network::*;
@@ -17,6 +18,9 @@ use super::providers::Mishap::*;
 use super::providers::Providers;
 use super::workload::{self, App, SLOTS, TENANTS};
 use crate::rig::*;
+
+/// With no faults. It allows for a busy machine, and is far below what a shared breaker or full slots would cost.
+const CALM_WAIT: Duration = Duration::from_secs(15);
 
 /// Each fault, and how often it comes in a thousand. Those that take long are rare.
 type Deck = &'static [(Fault, usize)];
@@ -112,6 +116,16 @@ async fn with_the_claim_taken_out_the_checker_reports_duplicates() {
     assert!(verdict.violations.contains_key(DUPLICATE), "{:?}", verdict.violations);
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_hostile_tenant_holds_up_no_other() {
+    let providers = Providers::start();
+    let rig = Rig::new(&providers.config).await;
+    let mut plan = Plan::new(2000, 0);
+    plan.add(nodes(&rig, "worker", 1).await, &[]);
+    plan.add(nodes(&rig, "relay", 1).await, &[]);
+    plan.play(&rig, &providers).await.assert_clean();
+}
+
 fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
     std::env::var(name).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
@@ -178,7 +192,21 @@ impl<'a> Plan<'a> {
             }
             app
         }));
-        let (apps, under_fire) = tokio::join!(apps, async { (faults.await, providers.arrivals()).1 });
+        let storm = async { tokio::join!(apps, async { (faults.await, providers.arrivals()).1 }) };
+        let others_end = async {
+            let ended = storm.await;
+            let left = "select count(*) from sendonce.queue where tenant <> 'hostile'";
+            let deadline = Instant::now() + PATIENCE;
+            while rig.sql(left).await != "0" && Instant::now() < deadline {
+                sleep(Duration::from_millis(200)).await;
+            }
+            ended
+        };
+        let (apps, under_fire) = tokio::select! {
+            ended = others_end => ended,
+            never = hostile::run(rig) => match never {},
+        };
+        hostile::leave(rig).await;
         let stormed = began.elapsed();
 
         super::drain(rig).await;
@@ -188,7 +216,9 @@ impl<'a> Plan<'a> {
             }
         }
         let inbox = std::mem::take(&mut *providers.inbox.lock().unwrap());
-        let verdict = Verdict::of(rig, &inbox.arrivals, apps.iter().flat_map(|app| app.leaks.clone())).await;
+        let mut verdict = Verdict::of(rig, &inbox.arrivals, apps.iter().flat_map(|app| app.leaks.clone())).await;
+        // Faults make everybody wait, for a takeover or a restart.
+        verdict.bound_waits(rig, if dealt.borrow().is_empty() { CALM_WAIT } else { PATIENCE }).await;
 
         let (dealt, sum) = (dealt.into_inner(), |count: fn(&App) -> usize| apps.iter().map(count).sum::<usize>());
         println!("{} faults in {stormed:.0?}: {dealt:#?}", dealt.values().sum::<usize>());
@@ -197,6 +227,7 @@ impl<'a> Plan<'a> {
         println!("{} parts arrived, {under_fire} of them before the last fault ended", inbox.arrivals.len());
         println!("{} repeats went to the receiver that dedupes", inbox.deduped);
         println!("parts in doubt: {} had not arrived, {} had", verdict.unknown[0], verdict.unknown[1]);
+        println!("the longest wait beside the hostile tenant was {:.1?}", verdict.longest_wait);
         println!("{} duplicates", verdict.violations.get(DUPLICATE).map_or(0, Vec::len));
         println!("{} violations in all", verdict.violations.values().map(Vec::len).sum::<usize>());
         verdict

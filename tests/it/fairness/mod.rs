@@ -1,5 +1,8 @@
 //! Tenants take turns, and `bulk` yields to `normal`.
 
+mod breakers;
+mod neighbours;
+
 use crate::rig::*;
 
 async fn install(settings: &str) -> (Rig, Receiver) {
