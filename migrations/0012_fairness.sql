@@ -8,6 +8,10 @@ alter table sendonce.destinations
     add overridable boolean not null default false,         -- whether tenants' own may take this shared one's name
     add outranked boolean not null default false;           -- whether a shared one keeps this own one's name
 
+-- The first ids of the blocks of the queue that hold a worker's claims; null if it has not said.
+alter table sendonce.processes add blocks bigint[];
+
+drop function if exists sendonce.claim(bigint, bigint, bigint, bigint[], int[], jsonb);
 drop function if exists sendonce.judge(int, jsonb, boolean);
 drop function if exists sendonce.mark_up(int[]);
 drop function if exists sendonce.record(bigint, uuid, int, bigint, jsonb, jsonb);

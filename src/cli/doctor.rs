@@ -181,6 +181,19 @@ async fn examine(engine: &Engine, db: &mut PgConnection, found: &mut Findings) -
             "run `sendonce migrate`",
         );
     }
+    // A configuration that does not open is reported with its destinations.
+    for destination in engine.destinations().unwrap_or_default().iter().filter(|it| shared.contains(&&it.name)) {
+        let changes = db::registry::differences(db, &destination.registration()).await?;
+        if !changes.is_empty() {
+            let problem =
+                format!("this configuration is not the one in force, and would change {}", changes.join("; "));
+            let fix = "give every process the same configuration, and run `sendonce migrate`";
+            found.add(&format!("destination {}", destination.name), Level::Warn, &problem, fix);
+        }
+    }
+    for problem in db::registry::outranked(db).await? {
+        found.add("own destinations", Level::Warn, &problem, db::registry::OUTRANKED_FIX);
+    }
     for name in shared.into_iter().filter(|name| !configured.contains_key(*name)) {
         let problem = "`enqueue` accepts it, but this configuration cannot send to it";
         found.add(

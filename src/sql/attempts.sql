@@ -10,14 +10,14 @@
 -- the lease's row lock makes the repeat wait for the first, and the fence stops a first that comes later still.
 create or replace function sendonce.claim(
     worker bigint, fence bigint, token bigint, ids bigint[], versions int[], attempts jsonb,
-    out alive boolean, out missed int[]
+    blocks bigint[] default null, out alive boolean, out missed int[]
 ) language plpgsql as $$
 #variable_conflict use_variable
 declare
     claimed int;
 begin
     perform sendonce.ensure_schema();
-    update sendonce.processes p set seen_at = clock_timestamp(), fence = fence
+    update sendonce.processes p set seen_at = clock_timestamp(), fence = fence, blocks = blocks
     where p.id = worker and not p.dead and p.fence < fence;
     alive := found;
     if not alive or ids = '{}' then

@@ -31,6 +31,17 @@ create or replace function sendonce.conclude_unanswered(q sendonce.queue) return
         from jsonb_array_elements(coalesce(q.attempt -> 'parts', '[0]')) part))
 $$;
 
+-- The ids of what these workers have claimed. `worker` has no index, so each lease says in which blocks of 1,024 ids
+-- to look. Only for a lease that does not say is the whole queue read.
+create or replace function sendonce.claims_of(workers bigint[]) returns table (worker bigint, id bigint)
+language sql stable as $$
+    select p.id, q.id from sendonce.processes p, unnest(coalesce(p.blocks, '{null}')) first, lateral (
+        select id from sendonce.queue
+        where id between coalesce(first, 0) and coalesce(first + 1023, 9223372036854775807) and worker = p.id
+        offset 0) q
+    where p.id = any (workers)
+$$;
+
 -- Takes over from processes that were last seen before `cutoff`: whatever they had claimed may have been sent.
 create or replace function sendonce.reap(cutoff timestamptz) returns table (key uuid, state text) language plpgsql as $$
 declare
@@ -51,7 +62,11 @@ begin
         return;
     end if;
 
-    for q in select * from sendonce.queue where worker = any (gone) limit 2000 for update skip locked loop
+    for q in
+        select * from sendonce.queue
+        where id = any (array(select c.id from sendonce.claims_of(gone) c limit 2000)) and worker = any (gone)
+        for update skip locked
+    loop
         key := q.key;
         -- One row that Postgres rejects must not keep the others claimed.
         begin
@@ -62,7 +77,7 @@ begin
         end;
     end loop;
     update sendonce.processes set reaped = true
-    where id = any (gone) and id <> all (array(select worker from sendonce.queue where worker = any (gone)));
+    where id = any (gone) and id <> all (array(select c.worker from sendonce.claims_of(gone) c));
 end $$;
 
 -- Makes locked rows ready, and gives how many. They join their lanes in this order.

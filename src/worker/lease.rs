@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
+use super::claimed::Blocks;
 use super::halving::{Halving, Rejected};
 use crate::batch::Batches;
 use crate::db::Session;
@@ -21,6 +22,7 @@ const CLAIMS_AT_ONCE: usize = 1024;
 pub async fn keep(
     mut session: Session,
     name: String,
+    blocks: Blocks,
     mut batches: Batches<ClaimRequest, Result<i64, Rejected>>,
     reachable: watch::Sender<bool>,
 ) {
@@ -47,8 +49,12 @@ pub async fn keep(
             let (mut batch, token) = (Halving::new(requests.len()), random_id());
             while let Some(rows) = batch.next() {
                 fence += 1;
-                let held =
-                    attempts::claim(&mut session, &Try { worker: worker.id, fence, token }, &requests[rows]).await;
+                let held = attempts::claim(
+                    &mut session,
+                    &Try { worker: worker.id, fence, token, blocks: blocks.list() },
+                    &requests[rows],
+                )
+                .await;
                 match held {
                     Ok(Some(_)) => database.saw_committed(worker.id, fence),
                     Ok(None) => is_alive = false,

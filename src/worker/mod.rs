@@ -3,6 +3,7 @@
 mod barrier;
 mod budget;
 mod change;
+mod claimed;
 mod fair;
 mod halving;
 mod lease;
@@ -156,6 +157,7 @@ impl Shared {
             None => Box::pin(load()).await?,
         };
 
+        let _covered = self.store.blocks.cover(hint.id);
         // Boxed, because thousands of tasks wait above and only a few are here.
         let plain = effect.plain;
         let record = Box::pin(self.attempt(outlet, hint, effect, read_at, trip)).await?;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use super::claimed::Blocks;
 use super::halving::{Halving, Rejected};
 use super::lease;
 use crate::batch::{self, Batcher, Batches};
@@ -29,6 +30,8 @@ const BREATHER: Duration = Duration::from_millis(6);
 const RECORD_AGAIN: Duration = Duration::from_millis(100);
 
 pub struct Store {
+    /// An attempt must be covered here before it is claimed.
+    pub blocks: Blocks,
     small: Batcher<Hint, Result<Loaded, Rejected>>,
     large: Batcher<Hint, Result<Loaded, Rejected>>,
     claims: Batcher<ClaimRequest, Result<i64, Rejected>>,
@@ -42,13 +45,17 @@ impl Store {
     pub fn open(database: &Database, name: &str, loops: &mut JoinSet<()>) -> Self {
         let session = |timeout| Session::new(database, timeout);
         let (reached, reachable) = watch::channel(false);
+        let blocks = Blocks::default();
         Self {
             small: start(loops, |batches| load(session(TIMEOUT), batches, MOST)),
             large: start(loops, |batches| load(session(LARGE_TIMEOUT), batches, 4)),
-            claims: start(loops, |batches| lease::keep(session(TIMEOUT), name.into(), batches, reached)),
+            claims: start(loops, |batches| {
+                lease::keep(session(TIMEOUT), name.into(), blocks.clone(), batches, reached)
+            }),
             first_tries: start(loops, |batches| record_sent(session(TIMEOUT), batches)),
             records: start(loops, |batches| record(session(2 * TIMEOUT), batches)),
             reachable,
+            blocks,
         }
     }
 
