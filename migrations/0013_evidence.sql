@@ -57,5 +57,12 @@ create table sendonce.bookmarks (
     primary key (destination, source)
 );
 
+-- Which worker reads a destination's mailbox.
+create table sendonce.mailbox_leases (
+    destination int primary key,
+    reader bigint not null,
+    ends_at timestamptz not null
+);
+
 -- The key of the tokens by which a bounce shows that it has seen the mail.
 alter table sendonce.destinations add token_key uuid not null default gen_random_uuid();

@@ -4,7 +4,9 @@
 
 pub mod callbacks;
 pub(crate) mod log_file;
+pub(crate) mod mailbox;
 pub(crate) mod postfix;
+pub(crate) mod tracking;
 
 use std::fmt;
 use std::str::FromStr;
@@ -130,4 +132,9 @@ fn blames_address(enhanced_code: &str, words: &str) -> bool {
         "5.0.0" | "5.5.0" => DEAD.iter().any(|dead| words.to_lowercase().contains(dead)),
         _ => false,
     }
+}
+
+/// Compares a secret, in a time that does not tell how much of it was right.
+fn is_same(given: &str, expected: &str) -> bool {
+    aws_lc_rs::constant_time::verify_slices_are_equal(given.as_bytes(), expected.as_bytes()).is_ok()
 }

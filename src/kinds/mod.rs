@@ -13,10 +13,10 @@ pub mod pool;
 mod private;
 mod resend;
 mod slack;
-mod smtp;
+pub(crate) mod smtp;
 mod telegram;
 mod twilio;
-mod webhook;
+pub(crate) mod webhook;
 mod whatsapp;
 
 use std::time::Duration;
@@ -30,6 +30,7 @@ use crate::config::Settings;
 pub use crate::effect::Family;
 use crate::effect::{Outcome, Receipt};
 use crate::evidence::callbacks::Source;
+use crate::evidence::mailbox::Mailbox;
 pub use destination::Destination;
 use net::Net;
 pub(crate) use own::Own;
@@ -111,6 +112,12 @@ pub trait Sender: Send + Sync {
 
     /// What reads the provider's callbacks, if the destination takes any.
     fn callbacks(&self) -> Option<&dyn Source> {
+        None
+    }
+
+    /// Where bounces come back, if the destination has such a mailbox.
+    #[doc(hidden)]
+    fn mailbox(&self) -> Option<&Mailbox> {
         None
     }
 

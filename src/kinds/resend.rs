@@ -15,6 +15,8 @@ use super::net::Net;
 use super::{Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
 use crate::config::Settings;
 use crate::effect::{Outcome, Receipt, Scope};
+use crate::evidence::callbacks::resend::Webhook;
+use crate::evidence::callbacks::{Source, TAG};
 
 pub const KIND: Kind = Kind {
     name: "resend",
@@ -31,6 +33,7 @@ struct Resend {
     token: Token,
     senders: Senders,
     identity: SecretString,
+    webhook: Option<Webhook>,
 }
 
 /// The request's body. Resend compares it with the first one under the key, so its fields keep their order.
@@ -52,6 +55,8 @@ struct Email<'a> {
     headers: &'a BTreeMap<String, String>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     attachments: &'a [Attachment<'a>],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tags: Option<serde_json::Value>,
 }
 
 #[derive(Deserialize)]
@@ -70,7 +75,8 @@ fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     client.dedupes();
     // Keys belong to a team, which a token does not reveal, and another `from` would be another payload.
     let identity = format!("{} {} {}", client.url(), token.expose(), senders.usual()).into();
-    Ok(Box::new(Resend { client: client.authorized("Bearer", &token)?, token, senders, identity }))
+    let webhook = Webhook::take(settings)?;
+    Ok(Box::new(Resend { client: client.authorized("Bearer", &token)?, token, senders, identity, webhook }))
 }
 
 #[async_trait]
@@ -93,6 +99,7 @@ impl Sender for Resend {
             html: mail.html.as_deref(),
             headers: &mail.headers,
             attachments: &mail.attachments,
+            tags: self.webhook.as_ref().map(|_| serde_json::json!([{"name": TAG, "value": message.key}])),
         };
         let mut payload = Vec::with_capacity(message.json.len() + 256);
         serde_json::to_writer(&mut payload, &email).map_err(|error| error.to_string())?;
@@ -102,6 +109,10 @@ impl Sender for Resend {
     async fn prepare<'a>(&'a self, parcel: &'a Parcel) -> Prepared<'a> {
         let request = self.client.request(Method::POST, "/emails").header("idempotency-key", &parcel.key.to_string());
         self.client.prepare(request, parcel.payload.clone(), |reply| self.read(&reply, parcel)).await
+    }
+
+    fn callbacks(&self) -> Option<&dyn Source> {
+        Some(self.webhook.as_ref()?)
     }
 
     fn recovery(&self) -> Recovery {

@@ -50,12 +50,12 @@ fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     Ok(Box::new(Webhook { endpoint, keep, signers, dedupe_window }))
 }
 
-fn signer(secret: &str) -> Option<Hmac<Sha256>> {
+pub fn signer(secret: &str) -> Option<Hmac<Sha256>> {
     let key = BASE64_STANDARD_NO_PAD.decode(secret.trim_start_matches("whsec_").trim_end_matches('=')).ok()?;
     Hmac::new_from_slice(&key).ok().filter(|_| !key.is_empty())
 }
 
-fn sign(signers: &[Hmac<Sha256>], id: &str, timestamp: &str, body: &[u8]) -> String {
+pub fn sign(signers: &[Hmac<Sha256>], id: &str, timestamp: &str, body: &[u8]) -> String {
     let mut header = String::with_capacity(48 * signers.len());
     for signer in signers {
         let mut signer = signer.clone();

@@ -20,10 +20,14 @@ use super::pool::Pool;
 use super::{Family, Kind, Message, Parcel, Prepared, Rendered, Sender};
 use crate::config::Settings;
 use crate::effect::Outcome;
+use crate::evidence::callbacks::Source;
+use crate::evidence::mailbox::Mailbox;
+use crate::evidence::tracking::Tracking;
 use connection::Connection;
 use content::Content;
+pub use login::{Login, Secret};
 use reply::{Envelope, SmtpError, Step};
-use server::Server;
+pub use server::Server;
 
 /// RFC 5321 gives a server ten minutes to answer the final dot. A shorter wait would make doubt of mere slowness.
 pub const KIND: Kind = Kind { name: "smtp", family: Family::Mail, defaults: &[("timeout", "10m")], open };
@@ -40,6 +44,7 @@ const FEW: usize = 50;
 struct Smtp {
     server: Server,
     senders: Senders,
+    tracking: Tracking,
     pool: Pool<Connection>,
     /// Whether the server has refused a transaction with more than a [`FEW`] recipients.
     takes_few: AtomicBool,
@@ -50,18 +55,20 @@ struct Smtp {
 fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     let senders = Senders::take(settings)?;
     let server = Server::take(settings, net, &senders.usual().email)?;
+    let tracking = Tracking::take(settings, net, &server)?;
     let pool = Pool::with_spares(IDLE, LONGEST_IDLE, |_| true);
     pool.expect(LONGEST_IDLE);
     let write_ahead_for = LONGEST_WRITE_AHEAD.min(net.timeout / 2);
-    Ok(Box::new(Smtp { server, senders, pool, takes_few: false.into(), write_ahead_for }))
+    Ok(Box::new(Smtp { server, senders, tracking, pool, takes_few: false.into(), write_ahead_for }))
 }
 
 #[async_trait]
 impl Sender for Smtp {
     fn render(&self, message: &Message) -> Result<Rendered, String> {
-        let mail = Mail::read(&message.json, &self.senders)?;
+        let mut mail = Mail::read(&message.json, &self.senders)?;
+        self.tracking.mark(message.key, &mut mail.headers)?;
         Ok(Rendered::Recipients {
-            from: mail.from.email.to_string(),
+            from: self.tracking.bounce_to.as_ref().unwrap_or(&mail.from.email).to_string(),
             addresses: mail.recipients().map(|mailbox| mailbox.email.to_string()).collect(),
             payload: mime::write(&mail, message, Utc::now()).into(),
         })
@@ -91,7 +98,16 @@ impl Sender for Smtp {
 
     /// Goes as far as naming the sender, which shows a missing login or a sender that is not allowed.
     async fn check(&self) -> Result<(), String> {
-        self.try_command(&format!("MAIL FROM:<{}>\r\n", self.senders.usual().email)).await
+        self.try_command(&format!("MAIL FROM:<{}>\r\n", self.usual_sender())).await?;
+        self.tracking.check().await
+    }
+
+    fn callbacks(&self) -> Option<&dyn Source> {
+        self.tracking.callbacks()
+    }
+
+    fn mailbox(&self) -> Option<&Mailbox> {
+        self.tracking.mailbox.as_ref()
     }
 
     async fn probe(&self) -> Result<(), String> {
@@ -100,6 +116,11 @@ impl Sender for Smtp {
 }
 
 impl Smtp {
+    /// The envelope's sender, for a mail that chooses no `from`.
+    fn usual_sender(&self) -> &str {
+        self.tracking.bounce_to.as_ref().unwrap_or(&self.senders.usual().email).as_ref()
+    }
+
     async fn try_command(&self, command: &str) -> Result<(), String> {
         let answer = self.server.connect().await?.command(command).await;
         answer.map_err(|error| format!("{} (at {})", self.server.quote(error.to_string()), command.trim_end()))
@@ -158,7 +179,7 @@ impl Smtp {
     /// What a failure means after the server has been `offered` so many recipients.
     fn outcome(&self, step: Step, parcel: &Parcel, offered: usize, failure: &SmtpError) -> Outcome {
         let envelope = Envelope {
-            is_from_usual: parcel.from.eq_ignore_ascii_case(self.senders.usual().email.as_ref()),
+            is_from_usual: parcel.from.eq_ignore_ascii_case(self.usual_sender()),
             has_phrases: parcel.recipients.iter().chain([&parcel.from]).any(|address| address.contains(' ')),
         };
         let reason = format!("{} (at {})", self.server.quote(failure.to_string()), step.name());

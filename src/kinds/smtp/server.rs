@@ -1,5 +1,7 @@
 //! Where the relay is, and the way from a closed socket to a login.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use lettre::Address;
 use secrecy::ExposeSecret;
@@ -15,7 +17,8 @@ pub struct Server {
     host: Host,
     port: u16,
     security: Security,
-    pub login: Option<Login>,
+    pub login: Option<Arc<Login>>,
+    pub trust: Trust,
     hello: String,
     net: Net,
 }
@@ -40,11 +43,13 @@ impl Server {
         if hello.is_empty() || !hello.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(settings.invalid("hello", "expected a host name"));
         }
+        let trust = Trust::take(settings, net)?;
         let is_implicit = url.scheme() == "smtps";
         Ok(Self {
             port: url.port().unwrap_or(if is_implicit { 465 } else { 587 }),
-            security: take_security(settings, net, &host, is_implicit)?,
-            login: Login::take(settings, net, &url, from.as_ref())?,
+            security: take_security(settings, &trust, &host, is_implicit)?,
+            login: Login::take(settings, net, &url, from.as_ref())?.map(Arc::new),
+            trust,
             hello,
             net: net.clone(),
             host,
@@ -92,8 +97,7 @@ impl Server {
     }
 }
 
-fn take_security(settings: &mut Settings, net: &Net, host: &Host, is_implicit: bool) -> Result<Security> {
-    let trust = Trust::take(settings, net)?;
+fn take_security(settings: &mut Settings, trust: &Trust, host: &Host, is_implicit: bool) -> Result<Security> {
     if is_implicit {
         return match settings.optional::<String>("tls")? {
             Some(_) => Err(settings.invalid("tls", "smtps:// always uses TLS")),

@@ -6,7 +6,8 @@ use super::{Api, Inbox, Meaning, Recovery, answer};
 use crate::rig::*;
 
 const WINDOW: Duration = Duration::from_secs(24 * 3600);
-const FIELDS: &[&str] = &["from", "to", "cc", "bcc", "reply_to", "subject", "text", "html", "headers", "attachments"];
+const FIELDS: &[&str] =
+    &["from", "to", "cc", "bcc", "reply_to", "subject", "text", "html", "headers", "attachments", "tags"];
 
 #[derive(Default)]
 pub struct Resend;

@@ -1,5 +1,6 @@
 //! Deliveries from each source, suppression, and search and erasure by person.
 
+mod callbacks;
 mod deliveries;
 mod follow;
 mod kills;

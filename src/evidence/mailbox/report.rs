@@ -1,0 +1,83 @@
+//! What a mail in the mailbox reports: a bounce (RFC 3464) or a complaint (RFC 5965). An auto-reply is neither.
+
+use chrono::DateTime;
+use mail_parser::{Message, MessageParser, MessagePart, MimeHeaders};
+
+use super::HEADER;
+use crate::evidence::{Delivery, Reference, Status, blames_address};
+
+/// Whether a mail, of which the header is enough, is a machine's report.
+pub fn is_report(mail: &Message) -> bool {
+    mail.parts.first().is_some_and(|root| root.is_content_type("multipart", "report"))
+}
+
+/// The token in a mail's own header.
+pub fn token(mail: &Message) -> Option<String> {
+    field(mail, HEADER)
+}
+
+/// `verify` says which of our mails a token belongs to, if any.
+pub fn read(raw: &[u8], verify: impl Fn(&str) -> Option<Reference>) -> Option<Vec<Delivery>> {
+    let mail = MessageParser::new().parse(raw).filter(is_report)?;
+    // Only the report's own parts count, and not those of the mail that it returns.
+    let parts: Vec<_> = mail.root_part().sub_parts()?.iter().filter_map(|part| mail.part(*part)).collect();
+    let part = |subtypes: &[&str]| parts.iter().find(|part| has_subtype(part, subtypes)).map(|part| part.contents());
+
+    let original = part(&["rfc822", "rfc822-headers", "global", "global-headers"])?;
+    let about = verify(&token(&MessageParser::new().parse_headers(original)?)?)?;
+    let at = mail.date().and_then(|date| DateTime::from_timestamp_secs(date.to_timestamp()));
+    let fields = part(&["delivery-status", "global-delivery-status", "feedback-report"])?;
+
+    // Each recipient has a group of fields, written as a header is.
+    let fields = String::from_utf8_lossy(fields).replace('\r', "");
+    let groups = fields.split("\n\n").map(|group| format!("{}\n\n", group.trim()));
+    let read_group = |group: String| {
+        let group = MessageParser::new().parse_headers(&group)?;
+        Some(Delivery { at, ..bounce(&group, about).or_else(|| complaint(&group, about))? })
+    };
+    Some(groups.filter_map(read_group).collect())
+}
+
+fn bounce(fields: &Message, about: Reference) -> Option<Delivery> {
+    let status = match first_word(&field(fields, "Action")?).to_lowercase().as_str() {
+        "failed" => Status::Bounced,
+        "delayed" => Status::Deferred,
+        "delivered" => Status::Delivered,
+        "relayed" | "expanded" => Status::Accepted,
+        _ => return None,
+    };
+    // Such a field begins with its type, as in `rfc822; ana@example.com`.
+    let typed = |name| Some(field(fields, name)?.split_once(';')?.1.trim().to_owned());
+    let (code, words) = (field(fields, "Status").unwrap_or_default(), typed("Diagnostic-Code").unwrap_or_default());
+    Some(Delivery {
+        recipient: Some(typed("Original-Recipient").or_else(|| typed("Final-Recipient"))?),
+        hard: blames_address(first_word(&code), &words),
+        detail: Some(format!("{code} {words}")),
+        ..Delivery::new(about, status)
+    })
+}
+
+fn complaint(fields: &Message, about: Reference) -> Option<Delivery> {
+    let kind = field(fields, "Feedback-Type")?.to_lowercase();
+    // Providers often hide who complained.
+    let is_plain = |address: &String| address.contains('@') && !address.to_lowercase().contains("redacted");
+    let recipient = field(fields, "Original-Rcpt-To").filter(is_plain);
+    let is_complaint = matches!(kind.as_str(), "abuse" | "fraud" | "other");
+    is_complaint.then(|| Delivery { recipient, detail: Some(kind), ..Delivery::new(about, Status::Complained) })
+}
+
+fn has_subtype(part: &MessagePart, subtypes: &[&str]) -> bool {
+    let subtype = part.content_type().and_then(|kind| kind.subtype()).unwrap_or_default();
+    subtypes.iter().any(|wanted| wanted.eq_ignore_ascii_case(subtype))
+}
+
+/// A field's value on one line.
+fn field(fields: &Message, name: &str) -> Option<String> {
+    let (_, value) = fields.headers_raw().find(|(other, _)| other.eq_ignore_ascii_case(name))?;
+    Some(value.split_whitespace().collect::<Vec<_>>().join(" "))
+}
+
+/// A comment may follow it.
+fn first_word(text: &str) -> &str {
+    text.split([' ', '(']).next().unwrap_or_default()
+}
