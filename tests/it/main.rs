@@ -35,6 +35,7 @@ mod mail;
 mod mail_hosted;
 mod mail_smtp;
 mod metrics;
+mod network;
 mod no_broker;
 mod operator;
 mod own_destinations;
