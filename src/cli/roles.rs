@@ -1,6 +1,7 @@
 //! The long-running commands: `relay`, `worker`, `serve` and `run`.
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -13,6 +14,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::reload::Reload;
 use crate::telemetry::traces::Export;
 use crate::{Engine, db, http};
+
+/// Some faults of a configuration show only once its roles have started. One within this time undoes the reload.
+const PROBATION: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub struct Listen {
@@ -55,21 +59,32 @@ pub async fn run(engine: Engine, reload: Reload, wanted: &[Role], listen: Option
     let listener = OptionFuture::from(listen.map(http::listen)).await.transpose()?;
     let mut running =
         Running { wanted, listener, tasks: JoinSet::new(), current: None, exiting: CancellationToken::new() };
-    running.start(engine)?;
+    running.start(engine.clone())?;
+    // The configuration before the latest reload, and when that was.
+    let (mut engine, mut previous) = (engine, None);
     let mut result = loop {
         tokio::select! {
             _ = terminate.recv() => break Ok(()),
             _ = interrupt.recv() => break Ok(()),
             _ = hangup.recv() => match reload.check(has_relay, has_worker).await {
-                Ok(engine) => {
+                Ok(new) => {
+                    previous = Some((std::mem::replace(&mut engine, new), Instant::now()));
                     reload.apply_to_logs(&engine);
-                    running.start(engine)?;
+                    running.start(engine.clone())?;
                     tracing::info!("reloaded the configuration");
                 }
                 Err(error) => tracing::error!("kept the old configuration: {error:#}"),
             },
             Some(ended) = running.tasks.join_next() => match ended? {
-                Ended { was_asked: false, result } => break result,
+                Ended { was_asked: false, result } => match (result, previous.take()) {
+                    (Err(error), Some((old, reloaded_at))) if reloaded_at.elapsed() < PROBATION => {
+                        engine = old;
+                        reload.apply_to_logs(&engine);
+                        running.start(engine.clone())?;
+                        tracing::error!("went back to the old configuration: {error:#}");
+                    }
+                    (result, _) => break result,
+                },
                 Ended { result: Err(error), .. } => tracing::error!("under the old configuration: {error:#}"),
                 Ended { .. } => {}
             },

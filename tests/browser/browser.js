@@ -104,6 +104,7 @@ export async function look(name) {
     assert(width <= size.width, `${name} is ${width} pixels wide in a window of ${size.width}`);
     assert.deepEqual(await page.evaluate(brokenWords), [], `${name} breaks words at ${size.width} pixels`);
   }
+  if (!SCREENSHOTS) return;
   await page.emulateMedia({ colorScheme: "dark" });
   await save("dark");
   await page.emulateMedia({ colorScheme: "light" });

@@ -15,9 +15,9 @@ export async function engineer() {
   await page.getByLabel("Name").fill("orders/eu");
   await page.getByLabel("URL").fill(HOOK_URL);
   await press("Save and check");
-  await see(/Nothing was saved.*secret/);
+  await see(/Nothing was saved: missing setting/);
   await look("setup");
-  await page.getByLabel("Other settings").fill(`secret = "${HOOK_SECRET}"\nrate = "5/s"\n`);
+  await page.getByLabel("Other settings").fill(`secret = "${HOOK_SECRET}"\ndedupe_window = "0s"\n`);
   await press("Save and check");
   await see("The check passed");
   await see(new URL(HOOK_URL).host);

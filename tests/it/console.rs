@@ -278,9 +278,12 @@ async fn a_tenant_pauses_only_its_own_and_cannot_end_an_operators_pause() {
     ))
     .await;
     let server = Served::start(rig.command("serve")).await;
-    rig.run(&format!("destination set own --tenant acme kind=webhook url={} secret={WEBHOOK_SECRET}", hook.url))
-        .await
-        .ok();
+    rig.run(&format!(
+        "destination set own --tenant acme kind=webhook dedupe_window=0s url={} secret={WEBHOOK_SECRET}",
+        hook.url
+    ))
+    .await
+    .ok();
     let tenant = Visitor::new(&rig, &server, "--tenant acme --scope read,manage").await;
     let operator = Visitor::new(&rig, &server, "--operator --scope read,manage").await;
     let watcher = Visitor::new(&rig, &server, "--operator --scope read").await;

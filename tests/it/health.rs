@@ -109,6 +109,20 @@ async fn a_backlog_grows_older_through_the_probes_and_doctor_says_that_it_is_dow
 }
 
 #[tokio::test]
+async fn a_mended_destination_with_no_backlog_is_up_again() {
+    let hook = Receiver::start().await;
+    let rig = Rig::new(&hook.destination("crm", "0s")).await;
+    let why = async || rig.run("status --json").await.json()["destinations"][0]["why"].clone();
+    rig.sql(
+        "update sendonce.destinations set down_since = now(), probe_delay = 1, wait_until = now(), error = 'refused'",
+    )
+    .await;
+    assert_eq!(why().await, "down");
+    let _sendonce = rig.spawn("run");
+    until_eq("crm to be up", "idle", why).await;
+}
+
+#[tokio::test]
 async fn a_missing_relay_and_a_dead_broker_are_named() {
     let scene = Scene::new("").await;
     scene.rig.run("status --check").await.fails_with("no relay is running");
