@@ -199,7 +199,7 @@ begin
     perform sendonce.refuse(case
         when d.id is null then 'there is no such destination'
         when not by_tenant then null
-        when d.tenant is distinct from sendonce.managed_tenant(token) then 'only an operator can do that to a shared one'
+        when d.tenant is distinct from sendonce.managed_tenant(token) then 'only an operator can switch a shared one'
         when d.paused_at is not null and not (d.paused_by_tenant or d.gone) then 'an operator has paused it'
     end);
     if paused then

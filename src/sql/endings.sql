@@ -59,7 +59,7 @@ begin
                 when d.removed then 'destination_removed'
                 when starts_with(o.error, 'gave up') then 'gave_up'
                 when starts_with(o.error, 'it was to ') then 'dependency'
-                when starts_with(o.error, 'suppressed') then 'suppressed'
+                when o.error like '% is suppressed%' then 'suppressed'
                 else 'refused'
             end)
         from sendonce.destinations d where d.id = o.destination);

@@ -85,7 +85,7 @@ async function readsAPieceInDoubt() {
 }
 
 async function readsADryRun() {
-  const key = await enqueue("rehearsal", "staging", { to: "bo@example.com", subject: "Only a test", text: "Hi" });
+  const key = await enqueue("rehearsal", "staging", { to: "cy@example.com", subject: "Only a test", text: "Hi" });
   await until(key, { state: "sent" });
   await page.goto(`/effects/${key}`);
   await see("nobody got it");
