@@ -164,7 +164,7 @@ impl<'a> Scan<'a> {
         if self.closes(mark, length, next) {
             let start = self.open.rmatch_indices(mark).nth(length - 1).map_or(0, |(start, _)| start);
             self.open.truncate(start);
-            // CommonMark sees no end in `**「これ」**です` or `**Note:**this`, where punctuation is inside and a letter outside.
+            // CommonMark sees no end between punctuation and a letter, as in `**「これ」**です` or `**Note:**this`.
             if mark != '_' && next.is_alphanumeric() {
                 self.out.push(FILLER);
             }

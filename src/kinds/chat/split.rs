@@ -45,7 +45,7 @@ pub fn split<'a>(
         let mut reach = Reach::around(&text[start..], guess, |length| fits_up_to(start + length));
         let mut end = start + reach.narrow(SLACK);
         if end < text.len() {
-            // The last few bytes may save code or a link from being cut, or a word. Among marks, tries are too dear for a word.
+            // The last few bytes may spare a unit, or a word. Among marks, a word is not worth the further tries.
             let mut cut = best_cut(text, start, end, before(end));
             if cut.is_in_unit || cut.is_in_word && before(end).next().is_none() {
                 end = start + reach.narrow(usize::MAX);

@@ -57,7 +57,7 @@ struct Error {
 
 fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     let (version, number): (String, String) = (settings.required("version")?, settings.required("phone_number_id")?);
-    if !version.strip_prefix('v').is_some_and(|number| number.parse::<f32>().is_ok()) {
+    if version.strip_prefix('v').is_none_or(|number| number.parse::<f32>().is_err()) {
         return Err(settings.invalid("version", "expected a version of the Graph API, such as v23.0"));
     }
     if number.is_empty() || !number.bytes().all(|byte| byte.is_ascii_digit()) {
