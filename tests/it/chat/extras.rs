@@ -169,3 +169,14 @@ fn a_kind_that_knows_only_text_gets_links_for_buttons_and_refuses_the_rest_by_na
     }
     assert!(text_only(json!({"to": 1, "template": {"name": "a"}})).unwrap_err().contains("`template`"));
 }
+
+#[tokio::test]
+async fn an_upload_that_takes_too_long_is_no_fault_of_the_destination() {
+    let mock = Mock::<Slack>::start().await;
+    mock.receiver.answer(|_| Reply::status(200).held());
+    let rig = Rig::new(&(mock.destination("out") + "timeout = '1s'")).await;
+    let _sendonce = rig.spawn("run");
+    rig.enqueue(effect("out", json!({"to": "C1", "attachments": [attachment("a.pdf", b"a")]}))).await;
+    let first = "set sendonce.tenant = 'acme'; select event from sendonce.attempts order by at limit 1";
+    until_eq("the first attempt", "retry".to_owned(), async || rig.sql(first).await).await;
+}
