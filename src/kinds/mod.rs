@@ -1,5 +1,6 @@
 //! The ways out. A kind renders a message and reads a reply, and knows nothing of the database.
 
+mod call;
 pub mod chat;
 mod destination;
 mod discord;
@@ -37,6 +38,7 @@ pub(crate) use own::Own;
 
 /// The kinds that come with sendonce.
 pub const BUILT_IN: &[Kind] = &[
+    call::KIND,
     discord::KIND,
     matrix::KIND,
     resend::KIND,

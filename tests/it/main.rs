@@ -7,6 +7,7 @@ mod api_limits;
 mod api_tokens;
 mod barrier;
 mod broken_destinations;
+mod calls;
 mod chat;
 mod clients;
 mod commands;

@@ -8,9 +8,11 @@ pub mod files;
 mod html;
 pub mod matrix;
 mod mock;
+mod remote;
 pub mod resend;
 pub mod slack;
 mod smtp;
+pub mod stripe;
 pub mod telegram;
 pub mod twilio;
 mod webhook;
@@ -76,22 +78,25 @@ pub enum Fault<E> {
 }
 
 macro_rules! conform {
-    ($($kind:ident: $provider:ty,)*) => {
+    ($($(#[$when:meta])? $kind:ident: $provider:ty,)*) => {
         mod kind {$(
             mod $kind {
                 use super::super::*;
 
                 #[tokio::test]
+                $(#[$when])?
                 async fn sends_once_and_keeps_a_receipt() {
                     success::<$provider>().await;
                 }
 
                 #[tokio::test]
+                $(#[$when])?
                 async fn reads_each_error_for_what_it_means() {
                     errors::<$provider>().await;
                 }
 
                 #[tokio::test]
+                $(#[$when])?
                 async fn never_repeats_a_send_that_went_unanswered() {
                     unanswered::<$provider>().await;
                 }
@@ -103,6 +108,7 @@ macro_rules! conform {
 conform! {
     discord: Mock<discord::Discord>,
     discord_file: Mock<files::AsFile<discord::Discord>>,
+    http: remote::Tunnelled<stripe::Stripe>,
     matrix: Mock<matrix::Matrix>,
     matrix_file: Mock<files::AsFile<matrix::Matrix>>,
     resend: Mock<resend::Resend>,
@@ -113,6 +119,13 @@ conform! {
     telegram_file: Mock<files::AsFile<telegram::Telegram>>,
     twilio: Mock<twilio::Twilio>,
     webhook: Mock<webhook::Webhook>,
+    webhook_over_tls: remote::OverTls<webhook::Webhook>,
+    #[ignore = "slow: scripts/test --slow"] discord_tunnelled: remote::Tunnelled<discord::Discord>,
+    #[ignore = "slow: scripts/test --slow"] matrix_tunnelled: remote::Tunnelled<matrix::Matrix>,
+    #[ignore = "slow: scripts/test --slow"] resend_tunnelled: remote::Tunnelled<resend::Resend>,
+    #[ignore = "slow: scripts/test --slow"] slack_tunnelled: remote::Tunnelled<slack::Slack>,
+    #[ignore = "slow: scripts/test --slow"] telegram_tunnelled: remote::Tunnelled<telegram::Telegram>,
+    #[ignore = "slow: scripts/test --slow"] webhook_tunnelled: remote::Tunnelled<webhook::Webhook>,
     whatsapp: Mock<whatsapp::WhatsApp>,
     whatsapp_file: Mock<files::AsFile<whatsapp::WhatsApp>>,
 }
