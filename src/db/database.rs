@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, bail};
 use sqlx::postgres::{PgConnectOptions, PgRow};
 use sqlx::{Execute, Executor, FromRow, PgConnection, Postgres};
 use tokio::sync::watch;
@@ -145,14 +145,18 @@ impl Database {
         let arguments = statement.take_arguments().map_err(anyhow::Error::from_boxed)?.unwrap_or_default();
         let text = statement.sql();
         let answer = tokio::time::timeout(timeout, sqlx::query_with(text.clone(), arguments).fetch_all(connection));
-        let rows = answer.await.map_err(|_| anyhow!("Postgres did not answer in {timeout:?}"))?;
+        let Ok(rows) = answer.await else {
+            let silence = format!("Postgres did not answer in {timeout:?}");
+            self.0.faults.failed(text.as_str(), timeout, silence.clone());
+            bail!(silence);
+        };
         let rows = rows.and_then(|rows| rows.iter().map(T::from_row).collect()).map_err(DbError);
         match &rows {
             Ok(_) => self.0.faults.succeeded(text.as_str()),
             Err(error) if error.code().as_deref() == Some(OUTDATED) => self.0.outdated.cancel(),
             // An outage has a name of its own.
             Err(DbError(sqlx::Error::Io(_))) => {}
-            Err(error) => self.0.faults.failed(text.as_str(), error.to_string()),
+            Err(error) => self.0.faults.failed(text.as_str(), timeout, error.to_string()),
         }
         rows.context("Postgres")
     }

@@ -4,10 +4,9 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-/// One failure is weather. This many in a row, over this long, are a fault.
-const TIMES: u32 = 3;
+/// A statement is at fault once its failures, with no success between, are this far apart.
 const LASTING: Duration = Duration::from_secs(2);
-/// A statement that has not been tried for this long is no longer held against the process.
+/// A statement that has not been tried again within this time is no longer held against the process.
 const FORGOTTEN: Duration = Duration::from_secs(5);
 
 /// The statements that failed when they last ran, by their text.
@@ -17,7 +16,8 @@ pub struct Faults(Mutex<HashMap<String, Streak>>);
 struct Streak {
     first: Instant,
     last: Instant,
-    times: u32,
+    /// How long the next try may take to fail.
+    timeout: Duration,
     error: String,
 }
 
@@ -29,17 +29,17 @@ impl Faults {
         }
     }
 
-    pub fn failed(&self, statement: &str, error: String) {
+    pub fn failed(&self, statement: &str, timeout: Duration, error: String) {
         let (mut streaks, now) = (self.0.lock().unwrap(), Instant::now());
-        let (first, times) = streaks.get(statement).map_or((now, 0), |streak| (streak.first, streak.times));
-        streaks.insert(statement.into(), Streak { first, last: now, times: times + 1, error });
+        let first = streaks.get(statement).map_or(now, |streak| streak.first);
+        streaks.insert(statement.into(), Streak { first, last: now, timeout, error });
     }
 
     /// The error of the statement that has kept failing for longest.
     pub fn lasting(&self) -> Option<String> {
         let mut streaks = self.0.lock().unwrap();
-        streaks.retain(|_, streak| streak.last.elapsed() < FORGOTTEN);
-        let lasting = streaks.values().filter(|streak| streak.times >= TIMES && streak.last - streak.first >= LASTING);
+        streaks.retain(|_, streak| streak.last.elapsed() < FORGOTTEN + streak.timeout);
+        let lasting = streaks.values().filter(|streak| streak.last - streak.first >= LASTING);
         lasting.min_by_key(|streak| streak.first).map(|streak| streak.error.clone())
     }
 }

@@ -27,6 +27,10 @@ impl Session {
         &self.database
     }
 
+    pub fn disconnect(&mut self) {
+        self.connection = None;
+    }
+
     /// After an error the statement may have committed, or may yet.
     pub(super) async fn rows<T: for<'r> FromRow<'r, PgRow>>(&mut self, statement: Statement<'_>) -> Result<Vec<T>> {
         let mut connection = match self.connection.take() {

@@ -26,6 +26,7 @@ begin
         when state is null then 'there is no such effect'
         when not sendonce.allows(action, state) then 'it is ' || state
         when sendonce.reached_anyone(q.parts) then 'a part of it was sent, or may have been'
+        when sendonce.is_held(q.id) then 'it may have been sent before a restore: run `sendonce restored` first'
         -- Many clients keep times to the millisecond.
         when date_trunc('milliseconds', o.finished_at) > as_of then 'it has ended again since this was decided'
         when action not in ('retry', 'resend') then null

@@ -8,9 +8,10 @@
 --
 -- A call that errored may have committed, or may yet. The worker repeats it with the same token and a higher fence:
 -- the lease's row lock makes the repeat wait for the first, and the fence stops a first that comes later still.
+-- `committed` is the last fence that the worker saw commit. A row with less has been put back from a backup.
 create or replace function sendonce.claim(
     worker bigint, fence bigint, token bigint, ids bigint[], versions int[], attempts jsonb,
-    blocks bigint[] default null, out alive boolean, out missed int[]
+    blocks bigint[] default null, committed bigint default 0, out alive boolean, out missed int[]
 ) language plpgsql as $$
 #variable_conflict use_variable
 declare
@@ -18,7 +19,7 @@ declare
 begin
     perform sendonce.ensure_schema();
     update sendonce.processes p set seen_at = clock_timestamp(), fence = fence, blocks = blocks
-    where p.id = worker and not p.dead and p.fence < fence;
+    where p.id = worker and not p.dead and p.fence < fence and p.fence >= committed;
     alive := found;
     if not alive or ids = '{}' then
         return;

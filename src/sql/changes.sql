@@ -82,7 +82,7 @@ end $$;
 create or replace function sendonce.pieces_left(parts jsonb, receipt jsonb, keep_doubt boolean) returns jsonb
 language sql immutable as $$
     select jsonb_agg(jsonb_strip_nulls(part) order by n) from (
-        select n, part || jsonb_build_object('name', 'piece ' || row_number() over (order by n)) || case
+        select n, part || jsonb_build_object('name', sendonce.piece_name(row_number() over (order by n))) || case
             when part ? 'receipt' then '{"state": "pending", "unknown_since": null, "error": null}'
             -- Somebody resolved it as sent, which gives no id.
             when part ->> 'state' = 'sent' then '{"state": "pending", "unknown_since": null, "receipt": {}}'
@@ -130,7 +130,8 @@ begin
     elsif q.parts is null and d.role = 'edit' then
         return sendonce.abandon(q, 'that message has been deleted');
     end if;
-    q.parts := coalesce(q.parts, '[{"name": "piece 1", "state": "sent", "deleted": true}]');
+    q.parts := coalesce(q.parts, jsonb_build_array(
+        jsonb_build_object('name', sendonce.piece_name(1), 'state', 'sent', 'deleted', true)));
     update sendonce.dependencies set began = nextval('sendonce.ids') where id = q.id and role = d.role;
     return q;
 end $$;

@@ -47,7 +47,7 @@ declare
     q sendonce.queue;
 begin
     select * into q from sendonce.queue where id = stream and blocked for update skip locked;
-    if found then
+    if found and not sendonce.is_held(stream) then
         q.error := 'its final text was not enqueued within an hour of its last draft';
         perform sendonce.settle(q, 'expired');
     end if;

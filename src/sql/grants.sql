@@ -45,7 +45,7 @@ begin
     select string_agg(oid::regprocedure::text, ', ') into callable
     from pg_proc
     where pronamespace = home
-      and (prosecdef or proname in ('set_tenant', 'ledger_key', 'unfinished_state', 'in_order'));
+      and (prosecdef or proname in ('set_tenant', 'ledger_key', 'unfinished_state', 'in_order', 'piece_name'));
 
     for r in
         select name, system from sendonce.roles

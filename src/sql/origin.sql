@@ -1,6 +1,6 @@
 -- Noticing that the database may have forgotten commits, and holding what may have gone out meanwhile.
 --
--- Each session of a relay or a worker calls `check_origin` before it does anything else. `sendonce restored` ends a hold.
+-- Each session of a relay or a worker calls `check_origin` first of all. `sendonce restored` ends a hold.
 
 -- Text that differs between a database and any copy of it, as `PLACE TIMELINE`. A promoted standby and a point-in-time
 -- copy keep the place. A dump, a clone of a template, `pg_upgrade` and a branch on Neon do not.
@@ -100,6 +100,7 @@ begin
     set txid = null, due_at = null, deadline = null, place = null, version = version + (claim is null)::int
     where id = any (array(select id from copied));
     update sendonce.origin set holding_after = batch[5000];
+    update sendonce.origin set restored = null where batch[5000] is null and sendonce.held(null) is null;
     return batch[5000] is null;
 end $$;
 
@@ -114,9 +115,17 @@ declare
     here text := sendonce.database_identity();
     is_forgotten boolean :=
         worker is not null and not exists (select from sendonce.processes p where p.id = worker and p.fence >= fence);
-    o sendonce.origin := (select o from sendonce.origin o);
+    o sendonce.origin;
     alive bigint[];
 begin
+    -- A dump makes keys and triggers after all its rows are in. Holding sooner would miss the rows still to come.
+    if num_nulls(to_regclass('sendonce.origin_pkey'), to_regclass('sendonce.queue_pkey'),
+                 to_regclass('sendonce.ledger_pkey'), to_regclass('sendonce.holds_pkey')) > 0
+        or not exists (select from pg_trigger where tgrelid = 'sendonce.destinations'::regclass and tgname = 'changed')
+    then
+        raise object_not_in_prerequisite_state using message = 'a dump is still being loaded into this database';
+    end if;
+    select * into o from sendonce.origin;
     if o.identity = here and o.holding_after is null and not is_forgotten then
         return true;
     end if;
@@ -130,8 +139,8 @@ begin
         perform sendonce.note_change();
     end if;
     if is_forgotten then
-        -- Another worker may have told already. A server forgets nothing while it runs.
-        if o.identity <> here or o.restored is null or o.changed_at < pg_postmaster_start_time() then
+        -- Unless another worker has just told of the same loss.
+        if o.identity <> here or o.restored is null or o.changed_at < now() - interval '1 minute' then
             perform sendonce.note_change() where o.identity = here;
             perform sendonce.adopt('a worker had committed more than the database now has');
         end if;

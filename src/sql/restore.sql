@@ -34,8 +34,18 @@ begin
     return sendonce.settle(q);
 end $$;
 
+-- Whether an effect may have gone by now. Not if its time is still to come, or that of one which it waits for.
+create or replace function sendonce.has_been_due(q sendonce.queue) returns boolean language sql stable as $$
+    select coalesce(q.due_at <= now(), true) and (q.blocked is not true or not exists (
+        select from sendonce.ledger l where l.tenant = q.tenant and l.id = q.id and l.send_at > now()
+        union all
+        -- Whatever was due and is older than this one has left the queue already, in doubt.
+        select from sendonce.dependencies d join sendonce.queue other on other.id = d.awaited
+        where d.id = q.id and not d.met and d.awaited <> q.id and other.draft is null))
+$$;
+
 -- Ends the hold on the next thousand effects. Gives how many those were, and how many of them are now in doubt.
--- What is not due yet cannot have gone. If nothing was lost, only what a claim covers is unknown.
+-- If nothing was lost, only what a claim covers is unknown.
 create or replace function sendonce.release(nothing_lost boolean, out released bigint, out doubted bigint)
 language plpgsql set enable_seqscan = off set jit = off as $$
 declare
@@ -59,7 +69,7 @@ begin
         continue when not found;
         perform sendonce.ask_review(q.tenant, q.id, false) where q.blocked;
         doubted := doubted + (case
-            when not nothing_lost and coalesce(q.due_at <= now(), true) then sendonce.doubt(q)
+            when not nothing_lost and sendonce.has_been_due(q) then sendonce.doubt(q)
             when q.claim is not null then sendonce.conclude_unanswered(q)
         end is not distinct from 'in_doubt')::int;
     end loop;

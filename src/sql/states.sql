@@ -19,16 +19,20 @@ $$;
 create or replace function sendonce.reached_anyone(parts jsonb) returns boolean language sql immutable
 return coalesce(parts @? '$[*] ? (@.state != "pending" && @.state != "failed")', false);
 
+create or replace function sendonce.piece_name(n bigint) returns text language sql immutable parallel safe
+return 'piece ' || n::text;
+
 -- The parts that an attempt makes of a message, or null if it makes none.
 create or replace function sendonce.split(attempt jsonb) returns jsonb language sql immutable as $$
     select jsonb_agg(jsonb_build_object(
-        'name', case when attempt ? 'pieces' then 'piece ' || n else name end, 'state', 'pending') order by n)
+        'name', case when attempt ? 'pieces' then sendonce.piece_name(n) else name end,
+        'state', 'pending') order by n)
     from jsonb_array_elements_text(coalesce(attempt -> 'pieces', attempt -> 'names')) with ordinality p (name, n)
 $$;
 
 -- Whether these parts are pieces, which go one after another, rather than recipients. No address looks like this.
 create or replace function sendonce.in_order(parts jsonb) returns boolean language sql immutable parallel safe
-return coalesce(parts -> 0 ->> 'name' = 'piece 1', false);
+return coalesce(parts -> 0 ->> 'name' = sendonce.piece_name(1), false);
 
 -- Pieces stop at the first that is not sent. Recipients go on while any of them can.
 create or replace function sendonce.state_of(parts jsonb) returns text language sql immutable as $$

@@ -37,7 +37,7 @@ pub async fn keep(
             reconnect.after(&error).await;
         }
         reachable.send_replace(true);
-        let mut is_alive = true;
+        let (mut is_alive, mut committed) = (true, 0);
         while is_alive {
             let next = tokio::time::timeout(HEARTBEAT, batches.next(CLAIMS_AT_ONCE)).await;
             let Some((requests, replies)) = next.unwrap_or(Some(Default::default())) else {
@@ -49,14 +49,13 @@ pub async fn keep(
             let (mut batch, token) = (Halving::new(requests.len()), random_id());
             while let Some(rows) = batch.next() {
                 fence += 1;
-                let held = attempts::claim(
-                    &mut session,
-                    &Try { worker: worker.id, fence, token, blocks: blocks.list() },
-                    &requests[rows],
-                )
-                .await;
+                let this = Try { worker: worker.id, fence, token, blocks: blocks.list(), committed };
+                let held = attempts::claim(&mut session, &this, &requests[rows]).await;
                 match held {
-                    Ok(Some(_)) => database.saw_committed(worker.id, fence),
+                    Ok(Some(_)) => {
+                        committed = fence;
+                        database.saw_committed(worker.id, fence);
+                    }
                     Ok(None) => is_alive = false,
                     Err(_) if database.is_outdated() => return,
                     Err(_) => {}
@@ -73,5 +72,7 @@ pub async fn keep(
             batch.reply(replies);
         }
         tracing::warn!("this worker's lease has ended, after a silence or a failover; it starts a new one");
+        // A new connection shows the database what it should have, in case it has lost commits.
+        session.disconnect();
     }
 }

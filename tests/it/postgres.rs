@@ -90,6 +90,19 @@ async fn a_statement_that_keeps_failing_fails_the_health_checks_until_it_works()
 }
 
 #[tokio::test]
+async fn a_statement_that_keeps_timing_out_fails_the_health_checks() {
+    let (rig, _hook) = install().await;
+    rig.sql(
+        "create function hang() returns trigger language plpgsql as $$ begin perform pg_sleep(30); return new; end $$;
+         create trigger hang before insert on sendonce.outcomes for each row execute function hang()",
+    )
+    .await;
+    let server = Served::start(rig.command("run")).await;
+    rig.enqueue(effect("crm", json!(1))).await;
+    server.until_check(503, "worker_database", "failing").await;
+}
+
+#[tokio::test]
 async fn a_read_only_database_fails_the_health_checks() {
     let (rig, _hook) = install().await;
     let server = Served::start(rig.command("run")).await;

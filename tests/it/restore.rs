@@ -90,6 +90,58 @@ async fn a_copy_that_nobody_declares_holds_the_old_and_sends_the_new() {
 }
 
 #[tokio::test]
+async fn a_process_that_lives_through_a_restore_sends_nothing_twice() {
+    let hook = Receiver::start().await;
+    let rig = Rig::new(&hook.destination("crm", "0s")).await;
+    let (url, dump) = (rig.url("owner"), rig.file("backup", "").display().to_string());
+    let restore = async |options: &[&str]| {
+        Command::new("pg_restore").args(["-d", &url, &dump]).args(options).output().await.ok();
+    };
+    let sendonce = rig.spawn("run");
+    for is_in_place in [false, true] {
+        rig.send_one("crm").await;
+        rig.run("pause crm").await.ok();
+        let keys = rig.enqueue_many(5, effect("crm", json!(1))).await;
+        Command::new("pg_dump").args(["-Fc", "-f", &dump, &url]).output().await.ok();
+        rig.run("resume crm").await.ok();
+        rig.until_drained().await;
+
+        if is_in_place {
+            // Every id stays the same, and no connection breaks.
+            let rows = Command::new("pg_restore").args(["--data-only", "-f", "-", &dump]).output().await.ok();
+            let empty = "select string_agg(format('delete from sendonce.%I;', tablename), '') from pg_tables
+                         where schemaname = 'sendonce'";
+            let script = format!("set session_replication_role = replica; {}\n{rows}", rig.sql(empty).await);
+            let psql = || Command::new("psql").args(["-X1", "--set=ON_ERROR_STOP=1", rig.superuser_url().as_str()]);
+            until("the rows to be put back", async || psql().stdin(&script).output().await.code == Some(0)).await;
+        } else {
+            let mut owner = rig.session("owner").await;
+            until("the schema to go", async || owner.try_sql("drop schema sendonce cascade").await.is_ok()).await;
+            restore(&["--section=pre-data"]).await;
+            sendonce.until_logged("a dump is still being loaded").await;
+            restore(&["--section=data", "--section=post-data"]).await;
+        }
+        rig.until_sql("select count(*) from sendonce.holds", "5").await;
+        rig.run("resume crm").await.ok();
+        rig.send_one("crm").await;
+        assert_eq!(rig.call("cancel", &keys[0]).await, "pending");
+        rig.run("restored").await.ok();
+        assert!(keys.iter().all(|key| hook.count(key) == 1));
+    }
+}
+
+#[tokio::test]
+async fn what_waits_for_a_scheduled_effect_is_not_put_in_doubt() {
+    let rig = Rig::new(&Receiver::start().await.destination("crm", "0s")).await;
+    let slot = |slot| effect("crm", json!(1)).with("turn", "t").with("slot", slot);
+    let later = |effect: Effect| effect.with("send_at", "2200-01-01Z");
+    let after = |name, other| slot(name).with("after", other);
+    rig.enqueue_all([later(slot("a")), after("b", "a"), slot("c"), after("d", "c"), later(after("e", "c"))]).await;
+    rig.run("restored").await.ok();
+    assert_eq!(rig.sql("select slot from sendonce.all_effects where state = 'in_doubt' order by 1").await, "c\nd");
+}
+
+#[tokio::test]
 async fn a_move_by_logical_replication_keeps_the_backlog_and_the_keys() {
     let hook = Receiver::start().await;
     let (config, server) = (hook.destination("crm", "0s"), Server::new("postgres").await);

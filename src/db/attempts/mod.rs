@@ -89,6 +89,8 @@ pub struct Try {
     pub token: i64,
     /// Where in the queue all of the worker's claims are, these included.
     pub blocks: Vec<i64>,
+    /// The last fence of this lease that is known to have committed.
+    pub committed: i64,
 }
 
 /// Gives each effect with its place among the hints.
@@ -124,14 +126,15 @@ pub async fn load(session: &mut Session, hints: &[Hint]) -> Result<Vec<(usize, L
 /// Gives whether each request is now held, or `None` if the lease is lost. With no requests, it is the heartbeat.
 pub async fn claim(session: &mut Session, this: &Try, requests: &[ClaimRequest]) -> Result<Option<Vec<bool>>> {
     let batch = Batch::new(requests, |request| request.hint);
-    let statement = sqlx::query("select * from sendonce.claim($1, $2, $3, $4, $5, $6, $7)")
+    let statement = sqlx::query("select * from sendonce.claim($1, $2, $3, $4, $5, $6, $7, $8)")
         .bind(this.worker)
         .bind(this.fence)
         .bind(this.token)
         .bind(batch.column(|request| request.hint.id))
         .bind(batch.column(|request| request.hint.version))
         .bind(batch.sparse(|request| request.attempt.as_deref()))
-        .bind(&this.blocks);
+        .bind(&this.blocks)
+        .bind(this.committed);
     let (alive, missed): (bool, _) = session.row(statement).await?;
     Ok(alive.then(|| batch.done(missed)))
 }

@@ -15,6 +15,8 @@ use crate::sql;
 const LOCK_WAIT: Duration = Duration::from_millis(500);
 const BETWEEN_TRIES: Duration = Duration::from_millis(500);
 const GIVE_UP: Duration = Duration::from_secs(60);
+/// Longer than any default `timeout`, and than a tenant may choose.
+const LONGEST_SEND: Duration = Duration::from_secs(11 * 60);
 const POLL: Duration = Duration::from_millis(200);
 
 /// Begins a transaction in which the schema is current. The rest of `migrate` joins it, and commits.
@@ -80,8 +82,12 @@ async fn ensure_no_first_release(db: &mut PgConnection) -> Result<()> {
 async fn finish_sends(db: &mut PgConnection) -> Result<()> {
     let stop_claims = sqlx::query("select pg_advisory_lock(sendonce.lock_key('upgrade'))");
     stop_claims.execute(&mut *db).await.map_err(DbError)?;
-    let mut last_told = 0;
+    let (mut last_told, began) = (0, Instant::now());
     loop {
+        ensure!(
+            began.elapsed() < LONGEST_SEND,
+            "nothing was changed, because a worker does not finish its sends: see its log"
+        );
         let in_flight = sqlx::query_scalar(
             "select count(*) from sendonce.queue
              where worker = any (array(select id from sendonce.processes where not dead and seen_at > now() - $1))",
