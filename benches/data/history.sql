@@ -29,7 +29,8 @@ select before from rebuild \gexec
 
 insert into sendonce.ledger (id, created_at, key, digest, destination_id, bulk, tenant, turn, slot, destination, message)
 select id, created_at, key, key, destination, false, tenant, 'turn-' || id / 2, case destination when 1001 then 'receipt' else 'sync' end,
-       case destination when 1001 then 'history-mail' else 'history-crm' end, '{"to": "ana@example.com", "text": "Hi", "subject": "Hello"}'
+       case destination when 1001 then 'history-mail' else 'history-crm' end,
+       format('{"to": "user%s@example.com", "text": "Hi", "subject": "Hello"}', id % 100000)
 from plan;
 
 insert into sendonce.outcomes (id, finished_at, destination, version, attempts, logged, tenant, state, parts, error)

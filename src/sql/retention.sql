@@ -171,4 +171,6 @@ create or replace function sendonce.erase_mentions(tenant text, address text) re
     where s.tenant = $1 and ($2 is null or s.digest = sendonce.suppression_digest($2, $1));
     update sendonce.destinations d set error = 'the last error has been erased'
     where coalesce(d.tenant = $1, true) and strpos(lower(d.error), sendonce.address($2)) > 0;
+    update sendonce.breakers b set error = 'the last error has been erased'
+    where b.tenant = $1 and strpos(lower(b.error), coalesce(sendonce.address($2), '')) > 0;
 $$;
