@@ -14,7 +14,7 @@ use crate::kinds::{self, Destination, Kind, Own};
 use crate::reconnect::Reconnect;
 use crate::relay::Relay;
 use crate::telemetry::health::{self, Check, Standing};
-use crate::worker::Worker;
+use crate::worker::{Worker, mailboxes};
 
 /// Migrations, the relay and the worker, for one configuration.
 ///
@@ -146,8 +146,13 @@ impl Engine {
             exiting: self.exiting.clone(),
             memory,
         };
+        let (pool, own) =
+            (db::pool(self.owner_options("mailboxes")?, 1), self.config.keys.can_seal().then(|| self.own()));
+        let mailboxes = mailboxes::read_all(pool, self.destinations()?, own);
         self.supervise(&database, (&health::WORKER_DATABASE, &health::WORKER_BROKER), &[], stop, |stop| {
-            worker.run(stop.cancelled_owned())
+            worker.run(async move {
+                stop.run_until_cancelled(Box::pin(mailboxes)).await;
+            })
         })
         .await
     }

@@ -162,6 +162,7 @@ pub struct Stored {
     pub revision: i32,
     pub removed: bool,
     pub sealed: Option<Vec<u8>>,
+    pub token_key: uuid::Uuid,
     /// Whether more than one tenant may use it.
     pub has_many_tenants: bool,
     /// Whether it is down, and sends have gone unanswered since its last success.
@@ -169,7 +170,7 @@ pub struct Stored {
 }
 
 pub async fn by_ids(session: &mut Session, ids: &[i32]) -> Result<Vec<Stored>> {
-    let statement = "select id, name, kind, family, tenant, revision, removed,
+    let statement = "select id, name, kind, family, tenant, revision, removed, token_key,
                             (select sealed from sendonce.sealed_settings where destination = id),
                             tenant is null and coalesce(cardinality(tenants) > 1, true) as has_many_tenants,
                             down_since is not null and unanswered_tenants <> '{}' as is_unanswered

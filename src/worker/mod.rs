@@ -7,6 +7,7 @@ mod claimed;
 mod fair;
 mod halving;
 mod lease;
+pub mod mailboxes;
 mod outlets;
 mod plan;
 mod probe;

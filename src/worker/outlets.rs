@@ -157,6 +157,9 @@ impl Outlets {
 
     fn outlet(&self, stored: &Stored) -> Outlet {
         let destination = self.destination(stored);
+        if let Some(mailbox) = destination.as_ref().ok().and_then(|destination| destination.sender.mailbox()) {
+            mailbox.set_token_key(stored.token_key);
+        }
         let meter = destination.as_ref().ok().map(|destination| {
             let shared = self.shared.get(&destination.name).filter(|shared| Arc::ptr_eq(shared, destination));
             Meter::new(&Place::new(shared.map(|shared| shared.name.as_str()), destination.kind.name))

@@ -1,6 +1,5 @@
 //! Resend's webhooks, which are signed as Standard Webhooks are, under other header names.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,7 +10,7 @@ use secrecy::ExposeSecret;
 use serde::Deserialize;
 use sha2::Sha256;
 
-use super::{Callback, Heard, Rejection, SECRET, Source, TAG, ensure_fresh};
+use super::{Callback, Heard, Rejection, SECRET, Source, ensure_fresh, tagged};
 use crate::config::Settings;
 use crate::evidence::{Delivery, Status, is_same};
 use crate::kinds::webhook::{sign, signer};
@@ -33,7 +32,7 @@ struct Event {
 struct Data {
     email_id: Option<String>,
     to: Vec<String>,
-    tags: HashMap<String, String>,
+    tags: serde_json::Value,
     #[serde(alias = "failed", alias = "suppressed")]
     bounce: Cause,
 }
@@ -86,7 +85,7 @@ impl Event {
             at: self.created_at,
             detail: bounce.message,
             receipt: email_id.map(|id| serde_json::json!({"id": id})),
-            ..Delivery::new(tags.get(TAG)?.parse().ok()?, status)
+            ..Delivery::new(tagged(&tags)?, status)
         })
     }
 }

@@ -4,6 +4,7 @@ mod callbacks;
 mod deliveries;
 mod follow;
 mod kills;
+mod mailbox;
 mod people;
 mod suppression;
 

@@ -11,6 +11,7 @@
 
 mod api;
 mod broker;
+mod dovecot;
 mod mailpit;
 mod postfix;
 mod process;
@@ -33,6 +34,7 @@ use uuid::Uuid;
 
 pub use api::{Answer, Api, SECRET_KEY, Served};
 pub use broker::Broker;
+pub use dovecot::Dovecot;
 pub use mailpit::Mailpit;
 pub use postfix::{Postfix, Sink};
 pub use process::{Command, Output, Process};
