@@ -132,6 +132,7 @@ declare
     batch bigint[] := array(
         select l.id from sendonce.ledger l where l.tenant = tenant and l.id > after order by l.id limit 1000);
 begin
+    update sendonce.breakers b set error = null where b.tenant = tenant and b.error is not null;
     select batch[cardinality(batch)], * into last, erased, in_doubt, unfinished from sendonce.erase_ended(batch);
 end $$;
 
@@ -153,6 +154,8 @@ declare
             offset 0) r
         where l.tenant = tenant and l.id = any (batch) and l.report_to is not null);
 begin
+    -- A breaker's last error may quote the address.
+    update sendonce.breakers b set error = null where b.tenant = tenant and b.error is not null;
     update sendonce.queue q set keep_for = '0' where q.id = any (batch || reports);
     update sendonce.ledger l set keep_for = '0' where l.tenant = tenant and l.id = any (batch || reports);
     perform sendonce.erase_ended(reports);

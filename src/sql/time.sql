@@ -72,7 +72,8 @@ begin
         begin
             state := sendonce.conclude_unanswered(q);
             return next;
-        exception when data_exception or integrity_constraint_violation or program_limit_exceeded or raise_exception then
+        exception when data_exception or integrity_constraint_violation or program_limit_exceeded
+            or raise_exception then
             raise warning 'sendonce: cannot take over effect %: %', q.key, sqlerrm;
         end;
     end loop;
@@ -93,7 +94,7 @@ begin
     return cardinality(rows);
 end $$;
 
--- Makes ready what has come due, and ends what has expired. Gives how long until there is more of either.
+-- Makes ready what has come due, and ends what has expired. Gives how long until there is more.
 create or replace function sendonce.advance() returns interval language plpgsql as $$
 declare
     q sendonce.queue;
@@ -110,7 +111,8 @@ begin
         -- One row that Postgres rejects must not stop the clock for the others.
         begin
             perform sendonce.expire(q);
-        exception when data_exception or integrity_constraint_violation or program_limit_exceeded or raise_exception then
+        exception when data_exception or integrity_constraint_violation or program_limit_exceeded
+            or raise_exception then
             raise warning 'sendonce: cannot expire effect %: %', q.key, sqlerrm;
             continue;
         end;
@@ -133,7 +135,7 @@ begin
         return '0';
     end if;
 
-    -- The relay asks again within a second. Looking further would read past all that an open transaction has scheduled.
+    -- The relay asks again within a second. Looking further would read all that an open transaction has scheduled.
     next_at := now() + '1 second';
     next_at := least(next_at,
         (select due_at from sendonce.queue where due_at > now() and due_at < next_at order by due_at limit 1),

@@ -108,7 +108,7 @@ async fn a_worker_that_thaws_after_its_lease_and_the_dedupe_window_writes_nothin
     heir.terminate().await.ok();
 
     worker.signal("CONT");
-    worker.until_logged("taken for dead").await;
+    worker.until_logged("lease has ended").await;
     enqueue(&rig, 1).await;
     rig.until_sql(STATES, "in_doubt|1\nsent|1").await;
     worker.terminate().await.ok();
