@@ -132,11 +132,8 @@ async fn what_a_frozen_worker_writes_late_is_put_right() {
         rig.until_state(&key, ending).await;
 
         // As if the provider had only now come to the request.
-        let mut state = mock.state();
-        let message = &mut state.inbox.0[0];
-        message.text = "a late draft".into();
-        message.edits.pop();
-        drop(state);
+        mock.state().inbox.0[0].text = "a late draft".into();
+        mock.state().inbox.0[0].edits.pop();
         mock.receiver.release();
         frozen.signal("CONT");
         until_eq("the final text", ["final"], async || mock.delivered()).await;
