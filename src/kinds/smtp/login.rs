@@ -74,7 +74,7 @@ impl Login {
         let mut line = Auth::new(mechanism, credentials.clone(), None);
         // LOGIN has the most steps: the command, the user and the password.
         for _ in 0..3 {
-            // A challenge with no answer, as is XOAUTH2's on a bad token, gets an empty line and then ends in a refusal.
+            // XOAUTH2 meets a bad token with a challenge, and the empty line that answers it with a refusal.
             connection.write(line.map_or_else(|_| "\r\n".into(), |line| line.to_string())).await?;
             let reply = connection.reply().await?;
             if !reply.has_code(334) {
