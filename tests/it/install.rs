@@ -140,6 +140,7 @@ async fn the_owners_plain_dump_restores_to_a_working_install_without_secrets() {
     let new = Rig::unmigrated(Servers::shared(), &hook.destination("crm", "0s")).await;
     Command::new("psql").args(["-X", "--set=ON_ERROR_STOP=1", &new.url("owner")]).stdin(dump).output().await.ok();
     new.run("migrate").await.ok();
+    new.run("restored --nothing-lost").await.ok();
     for effect in effects {
         assert_eq!(new.session("app").await.sql(&format!("select outcome from {effect}")).await, "replayed");
     }
