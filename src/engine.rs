@@ -134,6 +134,9 @@ impl Engine {
 
     async fn worker_through(&self, broker: Broker, stop: impl Future<Output = ()>) -> Result<()> {
         let (name, destinations) = (process_name("worker"), self.destinations()?);
+        if let Some(notice) = self.config.dry_run_notice() {
+            tracing::warn!("{notice}");
+        }
         let database = Database::new(self.owner_options("worker")?, &name);
         let (shutdown_timeout, memory) = (self.config.shutdown_timeout, self.config.memory);
         let worker = Worker {
