@@ -81,8 +81,9 @@ begin
     q.due_at := case when l.send_at > now() then l.send_at end;
     case action
         when 'retry' then
-            q.parts := sendonce.change_parts(
-                q.parts, '{failed}', '{"state": "pending", "error": null, "receipt": null}');
+            -- A call's receipt is the answer that refused it. A piece's names the message that is to be changed.
+            q.parts := sendonce.change_parts(q.parts, '{failed}', '{"state": "pending", "error": null}'::jsonb
+                || case when sendonce.in_order(q.parts) then '{}'::jsonb else '{"receipt": null}' end);
             -- A message that could not be rendered was never split.
             q.parts := nullif(q.parts, sendonce.parts_of(null));
             q := sendonce.wait_again(q);

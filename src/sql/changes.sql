@@ -5,7 +5,7 @@
 -- first that is not yet right. Only one effect at a time writes a message.
 --
 -- Beside the usual fields, a part has `shows`, a digest of what the reader is known to see there; `key`, from which the
--- key of its post was made; `file`; and `deleted`.
+-- key of its post was made; `file`; `maybe_deleted`, after a deletion that got no answer; and `deleted`.
 
 -- Records that a new effect edits or deletes `other`'s message, or with none, the one whose id it gives.
 -- All changes of one message depend on the effect that first knew it.
@@ -122,7 +122,8 @@ begin
     else
         select * into o from sendonce.outcomes where id = coalesce(last, d.awaited);
     end if;
-    q.parts := sendonce.pieces_left(o.parts, o.receipt, false);
+    -- An edit by the provider's id may have come between, so nothing is known to show.
+    q.parts := sendonce.change_parts(sendonce.pieces_left(o.parts, o.receipt, false), '{pending}', '{"shows": null}');
     -- A success at the first try was of one piece, whose id outlives the message.
     if o.erased and o.logged then
         q.parts := null;
@@ -139,7 +140,7 @@ end $$;
 -- For the worker ----------------------------------------------------------------------------------------------------
 
 -- The message of an effect with dependencies, as a kind must see it: with a receipt in place of each reference, and
--- with the latest draft's text. A piece that an edit adds goes in the thread of the first.
+-- with the latest draft's text. A piece that an edit or a final text adds goes in the thread of the first.
 create or replace function sendonce.resolve_message(effect bigint, message text) returns text
 language plpgsql stable as $$
 declare
@@ -149,10 +150,10 @@ declare
 begin
     for d in
         select e.role, o.receipt from sendonce.dependencies e left join sendonce.outcomes o on o.id = e.awaited
-        where e.id = q.id and e.role in ('reply_to', 'thread', 'edit', 'delete') order by e.role
+        where e.id = q.id and e.role in ('reply_to', 'thread', 'edit', 'delete', 'draft') order by e.role
     loop
         resolved := coalesce(resolved, message::jsonb);
-        resolved := case when d.role in ('edit', 'delete')
+        resolved := case when d.role in ('edit', 'delete', 'draft')
             then jsonb_strip_nulls(jsonb_build_object('thread', q.parts #> '{0,receipt,thread}')) || (resolved - d.role)
             else resolved || jsonb_build_object(d.role, '{"id": null}'::jsonb || coalesce(d.receipt, '{}')) end;
     end loop;
@@ -202,6 +203,8 @@ begin
             -- The provider may have kept an earlier attempt's text, so the piece is there but has yet to be put right.
             else '{"state": "pending"}'
         end);
+    elsif step ->> 'action' = 'delete' and results -> 0 ->> 'outcome' = 'retry' then
+        q.parts := jsonb_set(q.parts, place || '{maybe_deleted}', 'true');
     end if;
     return q;
 end $$;

@@ -81,7 +81,8 @@ fn lay_out(pieces: Vec<Piece>, payloads: &[String], sort: Sort) -> Vec<Row> {
     let mut rows = Vec::new();
     for (pieces, numbers, file) in [(texts, 0..text_count, false), (files, text_count..payloads.len(), true)] {
         let (mut pieces, mut numbers): (std::vec::IntoIter<Piece>, _) = (Vec::into_iter(pieces), numbers);
-        while let (piece, number) = (pieces.next(), numbers.next())
+        while let piece = pieces.next()
+            && let number = if piece.as_ref().is_some_and(|piece| piece.maybe_deleted) { None } else { numbers.next() }
             && (piece.is_some() || number.is_some())
         {
             let mut piece = Piece { file, ..piece.unwrap_or_default() };

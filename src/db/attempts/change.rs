@@ -36,6 +36,9 @@ pub struct Piece {
     pub key: Option<Uuid>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub file: bool,
+    /// Its deletion got no answer, so no text may be written into it again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub maybe_deleted: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub deleted: bool,
 }

@@ -113,6 +113,32 @@ async fn an_edit_or_a_deletion_that_is_cut_off_is_repeated_and_leaves_no_doubt()
 }
 
 #[tokio::test]
+async fn an_edit_or_a_deletion_that_is_retried_changes_the_same_message() {
+    let (mock, rig, _sendonce) = start::<Telegram>().await;
+    rig.until_state(&rig.enqueue(slot("first", Telegram::message("one"))).await, "sent").await;
+    let deletion = slot("gone", json!({"delete": {"slot": "first"}}));
+    for (change, shown) in [(edit("fix", "first", "two"), vec!["two"]), (deletion, vec![])] {
+        mock.script(vec![Fault::Answer(telegram::error(400, "Bad Request: chat not found", json!({})))]);
+        let key = rig.enqueue(change).await;
+        rig.until_state(&key, "failed").await;
+        rig.run(&format!("retry {key}")).await.ok();
+        rig.until_state(&key, "sent").await;
+        assert_eq!(mock.delivered(), shown);
+    }
+}
+
+#[tokio::test]
+async fn an_edit_puts_back_a_text_that_an_edit_by_id_replaced() {
+    let (mock, rig, _sendonce) = start::<Telegram>().await;
+    let by_id = slot("b", json!({"to": 7, "edit": 1, "text": "B"}));
+    let first = slot("first", json!({"to": 7, "text": "one"}));
+    for effect in [first, edit("a", "first", "A"), by_id, edit("c", "first", "A")] {
+        rig.until_state(&rig.enqueue(effect).await, "sent").await;
+    }
+    assert_eq!(mock.delivered(), ["A"]);
+}
+
+#[tokio::test]
 async fn a_later_edit_waits_while_a_piece_that_an_earlier_one_added_is_in_doubt() {
     let (mock, rig, _sendonce) = start::<Telegram>().await;
     let two = "word ".repeat(1000);

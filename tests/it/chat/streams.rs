@@ -5,7 +5,7 @@ use super::references::{slot, start, words};
 use crate::conformance::discord::Discord;
 use crate::conformance::matrix::Matrix;
 use crate::conformance::slack::Slack;
-use crate::conformance::telegram::Telegram;
+use crate::conformance::telegram::{self, Telegram};
 use crate::conformance::{Api, Fault, Mock, Provider};
 use crate::rig::*;
 
@@ -111,6 +111,42 @@ async fn an_unanswered_piece_that_the_final_text_does_not_reach_is_found_and_del
         assert_eq!(mock.delivered(), ["short"]);
     }
     tokio::join!(test::<Matrix>(60_000), test::<Discord>(2000), test::<Slack>(4000));
+}
+
+#[tokio::test]
+async fn a_piece_whose_deletion_is_not_answered_is_posted_anew_when_the_text_grows_again() {
+    async fn test<A: Api>(limit: usize) {
+        let (mock, rig, mut sendonce) = start::<A>().await;
+        let long = long_text(limit);
+        stream::<A>(&rig, &long).await;
+        until_shown(&mock, &long).await;
+        mock.script(vec![Fault::None, Fault::AcceptAndStall]);
+        stream::<A>(&rig, "A replay").await;
+        until("the deletion", async || mock.state().inbox.0[1].is_deleted).await;
+        sendonce.kill();
+
+        let last = long.replace('w', "x");
+        let key = finish::<A>(&rig, &last).await;
+        let _sendonce = rig.spawn("run");
+        rig.until_state(&key, "sent").await;
+        assert!(words(&mock) == last.replace(' ', ""));
+    }
+    tokio::join!(test::<Telegram>(4096), test::<Matrix>(60_000));
+}
+
+#[tokio::test]
+async fn a_final_text_that_is_retried_edits_its_draft_and_goes_on_in_the_same_thread() {
+    let (mock, rig, _sendonce) = start::<Telegram>().await;
+    mock.script(vec![Fault::None, Fault::Answer(telegram::error(400, "Bad Request: chat not found", json!({})))]);
+    rig.session("app").await.sql(&call("reply", &json!({"to": 7, "thread": 77, "text": "half"}))).await;
+    until_shown(&mock, "half").await;
+    let long = long_text(4096);
+    let key = rig.enqueue(slot("reply", json!({"to": 7, "text": long}))).await;
+    rig.until_state(&key, "failed").await;
+    rig.run(&format!("retry {key}")).await.ok();
+    rig.until_state(&key, "sent").await;
+    assert!(words(&mock) == long.replace(' ', ""));
+    assert!(mock.state().inbox.0.iter().all(|piece| piece.request.json()["message_thread_id"] == 77));
 }
 
 #[tokio::test]
