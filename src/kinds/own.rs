@@ -15,8 +15,10 @@ const MOST_CONCURRENCY: usize = 64;
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(600);
 const LONGEST_GIVE_UP: Duration = Duration::from_secs(30 * 86_400);
 
-/// The secrets that a destination hands to its server, as JSON pointers. Each of `headers` is one too.
-const HANDED_OVER: &[&str] = &["/token", "/password", "/oauth/client_secret", "/oauth/refresh_token"];
+/// The secrets that a destination hands to its server or gets tokens with, as JSON pointers.
+/// Each of `headers` is one too.
+const HANDED_OVER: &[&str] =
+    &["/token", "/password", "/imap_password", "/client_cert", "/oauth/client_secret", "/oauth/refresh_token"];
 
 /// Checks, seals and opens tenants' settings.
 pub struct Own {

@@ -20,7 +20,7 @@ use crate::effect::{Outcome, Receipt, Scope};
 pub const KIND: Kind = Kind { name: "webhook", family: Family::Webhook, defaults: &[], open };
 
 const OWN_HEADERS: &[&str] = &["webhook-id", "webhook-signature", "webhook-timestamp"];
-/// More than is quoted, so that no secret in the quote is cut short before it is hidden.
+/// More than is quoted, since secrets and runs of spaces are taken out first.
 const KEPT_BYTES: usize = 8 << 10;
 
 struct Webhook {
@@ -38,9 +38,6 @@ fn open(settings: &mut Settings, net: &Net) -> Result<Box<dyn Sender>> {
     let signers = (secrets.clone().map(signer).collect::<Option<Vec<_>>>().filter(|signers| !signers.is_empty()))
         .ok_or_else(|| settings.invalid("secret", "expected whsec_ and then the key in base64"))?;
     secrets.for_each(|secret| endpoint.hide(secret.trim_start_matches("whsec_")));
-    // Many a webhook's address is its own secret.
-    let url = endpoint.client.url().clone();
-    url.path().split('/').filter(|segment| segment.len() >= 16).for_each(|segment| endpoint.hide(segment));
 
     let dedupe_window = settings.duration("dedupe_window")?;
     if !dedupe_window.is_zero() {
@@ -101,7 +98,7 @@ impl Sender for Webhook {
     }
 
     async fn probe(&self) -> Result<(), String> {
-        self.endpoint.probe().await
+        self.endpoint.probe(Method::HEAD).await
     }
 }
 

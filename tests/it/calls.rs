@@ -55,7 +55,7 @@ async fn the_answer_is_kept_and_a_replayed_turn_reads_it() {
         (answer(201, whole.clone()), "sent", json!({"status": 201, "body": whole})),
         (Reply::status(204), "sent", json!({"status": 204, "body": null})),
         (Reply::status(200).body("1.50\0"), "sent", json!({"status": 200, "body": "1.50"})),
-        (Reply::status(200).body(&long), "sent", json!({"status": 200, "body": long[..65_536], "truncated": true})),
+        (Reply::status(200).body(&long), "sent", json!({"status": 200, "body": long[..65_522], "truncated": true})),
         (
             answer(200, json!(["desk-key-0123", "support"])),
             "sent",
@@ -74,6 +74,49 @@ async fn the_answer_is_kept_and_a_replayed_turn_reads_it() {
         assert_eq!(rig.enqueue(call).await, key);
         assert_eq!((&rig.effect(&key).await["receipt"], server.requests().len()), (&receipt, before + 1));
     }
+}
+
+#[tokio::test]
+async fn an_answer_gives_away_no_secret_in_the_path_or_at_the_cut() {
+    let server = Receiver::start().await;
+    let rig = Rig::new(&desk(&server, "/subscription_schedules/bot1:hush-hush-hush")).await;
+    let _sendonce = rig.spawn("run");
+    let receipt = async |reply: Reply, state: &str| {
+        server.script([reply]);
+        rig.until_state(&rig.enqueue(effect("desk", json!({}))).await, state).await["receipt"].clone()
+    };
+    let missing = receipt(Reply::status(404).body("No /subscription_schedules/bot1:hush-hush-hush"), "failed").await;
+    assert_eq!(missing["body"], "No /subscription_schedules/[token]");
+    let cut = receipt(Reply::status(200).body("x".repeat(65_536 - 12) + "desk-key-0123"), "sent").await;
+    assert_eq!(cut["body"].as_str().unwrap().trim_start_matches('x'), "");
+}
+
+#[tokio::test]
+async fn no_answer_makes_its_effect_unreadable() {
+    let server = Receiver::start().await;
+    let rig = Rig::new(&desk(&server, "")).await;
+    let _sendonce = rig.spawn("run");
+    let nested = |levels| "[".repeat(levels) + "1" + &"]".repeat(levels);
+    for (body, is_text) in [(nested(100), false), (nested(127), true), ("[1.7976931348623157e308]".into(), true)] {
+        server.script([Reply::status(200).body(&body)]);
+        let row = rig.until_state(&rig.enqueue(effect("desk", json!({}))).await, "sent").await;
+        assert_eq!(row["receipt"]["body"], if is_text { json!(body) } else { body.parse::<Value>().unwrap() });
+    }
+    rig.command("list --json").output().await.ok();
+}
+
+#[tokio::test]
+async fn a_probe_runs_no_code_that_a_get_would() {
+    let server = Receiver::start().await;
+    let rig = Rig::new(&desk(&server, "/open-the-door")).await;
+    let _sendonce = rig.spawn("run");
+    server.script([504; 3].map(Reply::status));
+    for state in ["in_doubt", "in_doubt", "in_doubt", "sent"] {
+        rig.until_state(&rig.enqueue(effect("desk", json!({"method": "GET"}))).await, state).await;
+    }
+    let mut methods: Vec<_> = server.requests().iter().map(|request| request.method.to_string()).collect();
+    methods.dedup();
+    assert_eq!(methods[..3], ["GET", "OPTIONS", "GET"]);
 }
 
 #[tokio::test]

@@ -116,6 +116,18 @@ async fn a_tenant_reads_its_address_and_its_receivers_words_and_changes_one_sett
 }
 
 #[tokio::test]
+async fn a_mailbox_that_moves_needs_its_password_again() {
+    let (first, second, rig) = (Receiver::start().await, Receiver::start().await, Rig::new(LOOPBACK).await);
+    let [smtp, imap] = ["smtp://", "imap://ana@"].map(|start| first.url.replace("http://", start));
+    let set = format!("destination set mail --tenant acme kind=smtp url={smtp} from=a@acme.example imap_url={imap}");
+    keyed(&rig, &format!("{set} imap_password=hush")).output().await.ok();
+    let change =
+        format!("destination change mail --tenant acme imap_url={}", second.url.replace("http://", "imap://ana@"));
+    keyed(&rig, &change).output().await.fails_with("give `imap_password` again");
+    keyed(&rig, &format!("{change} imap_password=other")).output().await.ok();
+}
+
+#[tokio::test]
 async fn a_token_server_at_a_private_address_is_refused_too() {
     let (hook, oauth) = (Receiver::start().await, TokenServer::start(json!(60)).await);
     let rig = Rig::new("").await;

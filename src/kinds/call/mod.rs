@@ -14,7 +14,7 @@ use hyper::header::HeaderName;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
-use super::http::{Endpoint, Reply, retry, wait};
+use super::http::{Endpoint, Method, Reply, retry, wait};
 use super::net::Net;
 use super::{Family, Kind, Message, Parcel, Prepared, Recovery, Rendered, Sender};
 use crate::config::Settings;
@@ -25,6 +25,8 @@ pub const KIND: Kind = Kind { name: "http", family: Family::Webhook, defaults: &
 
 /// How much of an answer the receipt holds.
 const KEPT_BYTES: usize = 64 << 10;
+/// A JSON reader takes 128 levels, and a receipt is read inside other JSON.
+const DEPTH_MAX: usize = 100;
 
 struct Api {
     endpoint: Endpoint,
@@ -87,8 +89,9 @@ impl Sender for Api {
         self.endpoint.check().await
     }
 
+    /// Some APIs act on a `GET`, and most servers run the same code for a `HEAD`.
     async fn probe(&self) -> Result<(), String> {
-        self.endpoint.probe().await
+        self.endpoint.probe(Method::OPTIONS).await
     }
 }
 
@@ -149,7 +152,7 @@ fn receipt(reply: &Reply) -> Receipt {
     let is_json =
         reply.header("content-type").is_some_and(|it| it.contains("json")) || text.trim_start().starts_with(['{', '[']);
     let body = match serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}')) {
-        Ok(json) if is_json && reply.is_whole => json,
+        Ok(json) if is_json && reply.is_whole && can_be_read_back(&json, DEPTH_MAX) => json,
         _ if text.is_empty() => Value::Null,
         _ => text.into(),
     };
@@ -158,4 +161,15 @@ fn receipt(reply: &Reply) -> Receipt {
         receipt["truncated"] = true.into();
     }
     receipt
+}
+
+/// One receipt that cannot be read from the database fails every listing that holds it.
+fn can_be_read_back(json: &Value, levels: usize) -> bool {
+    match json {
+        // Postgres writes out all 309 digits, which the reader may round up to infinity.
+        Value::Number(number) => number.as_f64().is_some_and(|number| number.abs() < 1e308),
+        Value::Array(items) => levels > 0 && items.iter().all(|item| can_be_read_back(item, levels - 1)),
+        Value::Object(fields) => levels > 0 && fields.values().all(|value| can_be_read_back(value, levels - 1)),
+        _ => true,
+    }
 }

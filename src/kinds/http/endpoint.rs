@@ -24,6 +24,8 @@ const SHORTEST_HIDDEN: usize = 6;
 /// A header or a parameter is a secret for certain if its name holds one of these words, or its value is this long.
 const SECRET_WORDS: &[&str] = &["auth", "code", "cookie", "key", "pass", "secret", "sig", "token"];
 const SECRET_LENGTH: usize = 32;
+/// A segment of the path may be a secret if it is this long, and is not mere words in lower case.
+const SECRET_SEGMENT_LENGTH: usize = 16;
 
 pub struct Endpoint {
     pub client: Client,
@@ -65,6 +67,10 @@ impl Endpoint {
             return Err(settings.invalid("oauth", two_logins));
         }
         url.query_pairs().for_each(|(name, value)| endpoint.hide_value(&name.to_lowercase(), &value));
+        let is_random = |segment: &&str| {
+            segment.len() >= SECRET_SEGMENT_LENGTH && segment.contains(|c: char| c.is_numeric() || c.is_uppercase())
+        };
+        endpoint.maybe_secrets.extend(url.path().split('/').filter(is_random).map(Into::into));
         Ok(endpoint)
     }
 
@@ -157,20 +163,26 @@ impl Endpoint {
                 let maybe_secrets = self.maybe_secrets.iter().filter(|_| !reply.status.is_success());
                 let secrets = self.secrets.iter().chain(maybe_secrets).map(ExposeSecret::expose_secret);
                 let secrets = secrets.chain(token.iter().map(|token| token.expose()));
-                reply.body = secrets.fold(String::from_utf8_lossy(&reply.body).into_owned(), hide).into();
+                let mut text = secrets.clone().fold(String::from_utf8_lossy(&reply.body).into_owned(), hide);
+                if !reply.is_whole {
+                    // The cut may have left the start of a secret, which nothing matches.
+                    let longest = secrets.map(str::len).max().unwrap_or_default();
+                    text.truncate(text.floor_char_boundary(text.len().saturating_sub(longest)));
+                }
+                reply.body = text.into();
             }
             read(reply)
         };
         self.client.prepare(request, body, read).await
     }
 
-    /// Asks for the head of `url`, which changes nothing. Any answer will do but a gateway's.
-    pub async fn probe(&self) -> Result<(), String> {
+    /// Asks `url` with a method that changes nothing there. Any answer will do but a gateway's.
+    pub async fn probe(&self, method: Method) -> Result<(), String> {
         let read = |reply: Reply| match reply.status.as_u16() {
-            502..=504 | 520..=530 => Outcome::Broken(format!("HTTP {}, in answer to HEAD", reply.status)),
+            502..=504 | 520..=530 => Outcome::Broken(format!("HTTP {}, in answer to {method}", reply.status)),
             _ => Outcome::Unsent,
         };
-        let request = self.client.request_to_url(Method::HEAD).without("content-type");
+        let request = self.client.request_to_url(method.clone()).without("content-type");
         let outcome = match self.prepare(request, Bytes::new(), read).await {
             Prepared::Ready(ready) => ready.send().await,
             Prepared::Stopped(outcome) => outcome,
