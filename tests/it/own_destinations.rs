@@ -227,7 +227,7 @@ async fn a_removed_destinations_backlog_fails_and_never_falls_back() {
 #[tokio::test]
 async fn without_a_tenant_a_name_means_the_shared_destination() {
     let hook = Receiver::start().await;
-    let rig = Rig::new(&format!("{LOOPBACK}{}", hook.destination("crm", "0s"))).await;
+    let rig = Rig::new(&format!("{LOOPBACK}{}overridable = true\n", hook.destination("crm", "0s"))).await;
     let shared = rig.enqueue(effect("crm", json!({}))).await;
     let server = Served::start(keyed(&rig, "serve")).await;
     server.client(&rig, MANAGER).await.put(CRM, webhook(&hook.url)).await.ok();
