@@ -65,7 +65,7 @@ impl Destination {
         let mut due: Vec<_> = std::iter::from_fn(|| self.probes.pop_due(now)).collect();
         if !due.is_empty() {
             let sending = self.window.count_by_tenant();
-            let is_waiting = |tenant| FlowId::all_of(id, tenant).iter().any(|flow| self.flows.contains(flow));
+            let is_waiting = |tenant| FlowId::all_of(id, tenant).iter().any(|flow| self.flows.has_ready(flow));
             due = due.iter().filter(|tenant| !sending.contains_key(*tenant) && !is_waiting(tenant)).cloned().collect();
         }
         due

@@ -54,8 +54,9 @@ impl Flows {
         self.flows.is_empty()
     }
 
-    pub fn contains(&self, id: &FlowId) -> bool {
-        self.flows.contains_key(id)
+    /// Whether a flow has an entry that waits to be picked.
+    pub fn has_ready(&self, id: &FlowId) -> bool {
+        self.flows.get(id).is_some_and(|flow| !flow.ready.is_empty())
     }
 
     /// When a flow can next be picked, of those that `may_go`.
