@@ -115,6 +115,17 @@ create or replace function sendonce.erase_old_breakers() returns void language s
         limit 1000 for update skip locked))
 $$;
 
+-- Whether a receiver that says it is gone may mean only this tenant, as when it has closed that account. That holds
+-- where others use it too, until a second tenant is told the same with no success between.
+create or replace function sendonce.is_gone_for_one(q sendonce.queue, reason text) returns boolean
+language sql stable as $$
+    select exists (select from sendonce.totals t where t.destination = d.id and t.tenant <> q.tenant) and (
+        select count(*) filter (where b.tenant = q.tenant) > 0
+            or count(*) filter (where b.down_since >= d.down_since and b.error = reason) = 0
+        from sendonce.breakers b where b.destination = d.id and b.down_since is not null)
+    from sendonce.destinations d where d.id = q.destination and d.tenant is null
+$$;
+
 -- Applies what an attempt on a locked row says to the breakers.
 --
 -- Gives the results to record, in which a refusal that is the destination's fault has become a failure for now.
@@ -136,6 +147,8 @@ begin
     elsif signal = 'sent' then
         perform sendonce.mark_up(array[q.destination], array[q.tenant]);
         return;
+    elsif signal = 'gone' and sendonce.is_gone_for_one(q, result.reason) then
+        signal := 'denied';
     elsif signal in ('gone', 'wait') then
         update sendonce.destinations
         set wait_until = greatest(wait_until, now() + make_interval(secs => result.wait)), error = result.reason,

@@ -21,7 +21,9 @@ $$;
 create or replace function sendonce.resume_destination(id int) returns void language sql as $$
     update sendonce.destinations d
     set paused_for = paused_for + coalesce(now() - paused_at, '0'), paused_at = null, gone = false,
-        paused_by_tenant = false
+        paused_by_tenant = false,
+        -- Workers then open it anew, and forget that its sends must wait for a probe.
+        revision = revision + (unanswered_tenants <> '{}')::int
     where d.id = $1;
     select sendonce.reset_breakers($1);
 $$;
@@ -144,7 +146,8 @@ begin
         removed_while_paused = d.paused_at is not null and not (d.gone or d.paused_by_tenant),
         paused_at = null, gone = false, paused_by_tenant = false,
         paused_for = d.paused_for + coalesce(now() - d.paused_at, '0')
-    where d.name = name and d.tenant is not distinct from tenant and not d.removed and not again returning * into removing;
+    where d.name = name and d.tenant is not distinct from tenant and not d.removed and not again
+    returning * into removing;
     if found then
         delete from sendonce.sealed_settings where destination = removing.id;
         perform sendonce.reset_breakers(removing.id);
@@ -155,8 +158,8 @@ begin
         select * from sendonce.destinations d where d.name = name and d.tenant is not distinct from tenant and d.removed
     loop
         for q in
-            select * from sendonce.queue where destination = removing.id and claim is null limit 5000 - coalesce(ended, 0)
-            for update skip locked
+            select * from sendonce.queue where destination = removing.id and claim is null
+            limit 5000 - coalesce(ended, 0) for update skip locked
         loop
             -- What nobody approved must not become something that `retry` would send.
             perform sendonce.settle(

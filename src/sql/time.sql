@@ -87,7 +87,8 @@ begin
     -- `offset 0` draws the places in the order of `rows`, before the update takes them in any other.
     update sendonce.queue q set version = version + 1, due_at = null, txid = sendonce.txid(), place = due.place
     from (select r.address, coalesce(o.place, case when o.lane is not null then nextval('sendonce.ids') end) as place
-          from unnest(rows) r (address), lateral (select lane, place from sendonce.queue where ctid = r.address offset 0) o
+          from unnest(rows) r (address),
+               lateral (select lane, place from sendonce.queue where ctid = r.address offset 0) o
           offset 0) due
     where q.ctid = due.address;
     perform sendonce.wake() where found;

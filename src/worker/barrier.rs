@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::plan::Plan;
+use super::probe;
 use super::store::{LARGE, Store};
 use crate::db::LEASE;
 use crate::db::attempts::{Attempt, AttemptRecord, ClaimRequest, PartResult};
@@ -45,7 +46,11 @@ pub async fn pass(
             stop.run_until_cancelled(timeout(patience.min(LONGEST_PREPARE), prepare)).await?
         }
     };
-    let ready = match prepared.unwrap_or_else(|_| Prepared::Stopped(timed_out(&parcel))) {
+    let prepared = match prepared {
+        Ok(prepared) => prepared,
+        Err(_) => Prepared::Stopped(stop.run_until_cancelled(Box::pin(timed_out(destination, &parcel))).await?),
+    };
+    let ready = match prepared {
         Prepared::Ready(ready) => Ok(ready),
         Prepared::Stopped(outcome) => Err(outcome),
         Prepared::Partly { declined, ready } => {
@@ -90,9 +95,10 @@ pub async fn pass(
     Some(record)
 }
 
-/// Preparing may upload a large mail or a file. Then a timeout may be that message's fault, and must not stop others.
-fn timed_out(parcel: &Parcel) -> Outcome {
+/// Preparing may upload a large mail or a file, or name recipients that the server is slow to look up. So a timeout may
+/// be that message's fault, and stops others only if the destination fails without a message too.
+async fn timed_out(destination: &Destination, parcel: &Parcel) -> Outcome {
     let uploads = parcel.payload.len() > LARGE as usize || chat::is_file(&parcel.payload);
     let reason = "timed out before sending".into();
-    if uploads { Outcome::Retry(reason) } else { Outcome::Broken(reason) }
+    if uploads || probe::is_mended(destination).await { Outcome::Retry(reason) } else { Outcome::Broken(reason) }
 }

@@ -163,12 +163,12 @@ impl Shared {
         let plain = effect.plain;
         let record = Box::pin(self.attempt(outlet, hint, effect, read_at, trip)).await?;
         drop((send, large));
-        let signal = record.signal().inspect(|signal| outlet.gate.note(*signal));
+        let signal = record.signal().inspect(|signal| outlet.gate.note(*signal, hint.share));
         // A failure keeps its slot until it is recorded, since it may close the destination to the next in line.
         let _slot = (!record.went_well()).then_some(slot);
         let name = outlet.destination.as_ref().map_or("", |destination| &destination.name);
         if record::record(&self.store, name, record, plain).await {
-            let concerns_all = matches!(signal, Some(Signal::Gone | Signal::Broken | Signal::Wait));
+            let concerns_all = matches!(signal, Some(Signal::Broken | Signal::Wait));
             outlet.close((!concerns_all).then_some(hint.share));
         }
         Some(())
@@ -195,7 +195,7 @@ impl Shared {
                 let renderer = Renderer { destination, hint: &hint, budget: &self.budget };
                 let mut plan = self.stopping.run_until_cancelled(Plan::new(&renderer, effect, read_at)).await?;
                 if !plan.parts.is_empty()
-                    && outlet.gate.needs_probe(began)
+                    && outlet.gate.needs_probe(hint.share, began)
                     && let Err(reason) = self.stopping.run_until_cancelled(Box::pin(probe::probe(destination))).await?
                 {
                     plan.end(Outcome::Broken(reason));

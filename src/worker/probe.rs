@@ -22,6 +22,8 @@ pub struct ProbeGate(Mutex<State>);
 #[derive(Default)]
 struct State {
     unanswered: u32,
+    /// The one tenant's share that they all belong to. Its messages may be the cause, so one send of another is risked.
+    suspect: Option<u32>,
     /// When sends began to wait for probes, and how long after that the next goes without one.
     gated: Option<(Instant, Duration)>,
 }
@@ -29,22 +31,25 @@ struct State {
 impl ProbeGate {
     /// `is_unanswered` says that the database knows of a run of unknown outcomes.
     pub fn new(is_unanswered: bool) -> Self {
-        Self(State { unanswered: if is_unanswered { UNANSWERED } else { 0 }, gated: None }.into())
+        Self(State { unanswered: if is_unanswered { UNANSWERED } else { 0 }, ..State::default() }.into())
     }
 
-    pub fn note(&self, signal: Signal) {
+    pub fn note(&self, signal: Signal, share: u32) {
         let mut state = self.0.lock().unwrap();
         match signal {
             Signal::Sent => *state = State::default(),
-            Signal::Unanswered => state.unanswered = state.unanswered.saturating_add(1),
+            Signal::Unanswered => {
+                state.suspect = (state.unanswered == 0 || state.suspect == Some(share)).then_some(share);
+                state.unanswered = state.unanswered.saturating_add(1);
+            }
             _ => {}
         }
     }
 
     /// Whether the send that is about to begin needs a probe.
-    pub fn needs_probe(&self, now: Instant) -> bool {
+    pub fn needs_probe(&self, share: u32, now: Instant) -> bool {
         let mut state = self.0.lock().unwrap();
-        if state.unanswered < UNANSWERED {
+        if state.unanswered < UNANSWERED || state.suspect.take_if(|suspect| *suspect != share).is_some() {
             return false;
         }
         let (since, trusted_for) = state.gated.get_or_insert((now, TRUSTED_FOR));
@@ -82,8 +87,8 @@ mod tests {
         let (gate, now) = (ProbeGate::new(false), Instant::now());
         let needs =
             [Signal::Unanswered, Signal::Unanswered, Signal::Unanswered, Signal::Failed, Signal::Sent].map(|it| {
-                gate.note(it);
-                gate.needs_probe(now)
+                gate.note(it, 1);
+                gate.needs_probe(1, now)
             });
         assert_eq!(needs, [false, false, true, true, false]);
     }
@@ -92,6 +97,6 @@ mod tests {
     fn three_days_of_failed_probes_risk_seven_effects() {
         let (gate, start) = (ProbeGate::new(true), Instant::now());
         let tries = (0..72 * 240).map(|quarter_minute| start + quarter_minute * Duration::from_secs(15));
-        assert_eq!(tries.filter(|now| !gate.needs_probe(*now)).count(), 7);
+        assert_eq!(tries.filter(|now| !gate.needs_probe(1, *now)).count(), 7);
     }
 }

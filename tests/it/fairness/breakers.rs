@@ -153,6 +153,73 @@ async fn a_receiver_that_is_gone_is_left_alone_until_it_is_resumed() {
 }
 
 #[tokio::test]
+async fn a_receiver_that_is_gone_for_one_tenant_serves_the_others() {
+    let (rig, _hook) = install("").await;
+    let _sendonce = rig.spawn("run");
+    rig.send_one("crm").await;
+    rig.until_sql("select count(*) from sendonce.totals", "1").await;
+    rig.enqueue(answered(410).with("tenant", "globex")).await;
+    rig.until_sql(HELD, "globex").await;
+    rig.send_one("crm").await;
+
+    let gone = "select gone from sendonce.destinations";
+    rig.enqueue(answered(410).with("tenant", "initech")).await;
+    rig.until_sql("select attempts > 1 from sendonce.queue where tenant = 'initech'", "t").await;
+    assert_eq!(rig.sql(gone).await, "f", "there was a success between the two");
+    rig.enqueue(answered(410)).await;
+    rig.until_sql(gone, "t").await;
+}
+
+#[tokio::test]
+async fn a_held_tenant_goes_on_although_its_probe_was_cancelled_while_everybody_waited() {
+    let (rig, hook) = install("").await;
+    let denied = rig.enqueue(answered(401)).await;
+    let _sendonce = rig.spawn("run");
+    rig.until_sql(HELD, "acme").await;
+    rig.sql("update sendonce.destinations set paused_at = now()").await;
+    until("the cancel", async || rig.call("cancel", &denied).await == "cancelled").await;
+    rig.until_sql("select wait_until < now() from sendonce.breakers", "t").await;
+
+    let keys = rig.enqueue_many(3, answered(200)).await;
+    let newest = rig.sql("select key from sendonce.queue order by id desc limit 1").await;
+    // Nothing shows when the relay has picked its probe or noticed the cancel, but each takes under a second.
+    rig.sql("select pg_sleep(1)").await;
+    assert_eq!(rig.call("cancel", &newest).await, "cancelled");
+    rig.sql("select pg_sleep(1)").await;
+    // Unlike `resume`, this leaves the breaker open, as the end of a provider's wait does.
+    rig.sql("update sendonce.destinations set paused_at = null").await;
+    rig.until_sql(STATES, "cancelled 2, sent 2").await;
+    assert_eq!(keys.iter().map(|key| hook.count(key)).sum::<usize>(), 2);
+}
+
+#[tokio::test]
+async fn a_receiver_that_fails_every_head_is_tried_for_another_tenant_or_when_resumed() {
+    let test = async |tenant| {
+        let (rig, hook) = install("concurrency = 1").await;
+        hook.answer(|request| Reply::status(if request.body == "{}" { 200 } else { 502 }));
+        rig.enqueue_many(4, answered(502).with("tenant", "globex")).await;
+        let _sendonce = rig.spawn("run");
+        rig.until_sql(STOPS_EVERYBODY, "t").await;
+        let key = rig.enqueue(effect("crm", json!({})).with("tenant", tenant)).await;
+        if tenant == "globex" {
+            rig.run("resume crm").await.ok();
+        }
+        rig.until_sql(&format!("select state from sendonce.all_effects where key = '{key}'"), "sent").await;
+    };
+    tokio::join!(test("acme"), test("globex"));
+}
+
+#[tokio::test]
+async fn a_mail_whose_recipients_are_slow_to_check_stops_no_other() {
+    let sink = Sink::with(&["-W", "RCPT:60"]).await;
+    let rig = Rig::new(&(sink.destination("mail") + "timeout = '2s'")).await;
+    rig.enqueue(effect("mail", json!({"to": "ana@example.com", "subject": "Hi", "text": "Hi"}))).await;
+    let _sendonce = rig.spawn("run");
+    rig.until_sql("select error from sendonce.queue", "timed out before sending").await;
+    assert_eq!(rig.sql(STOPS_EVERYBODY).await, "f");
+}
+
+#[tokio::test]
 async fn a_destination_that_is_mended_shows_as_up_with_no_backlog_to_probe_with() {
     let (port, other) = (free_port(), Receiver::start().await);
     let rig = Rig::new(&other.destination("crm", "0s").replace(&other.url, &format!("http://127.0.0.1:{port}"))).await;
