@@ -25,8 +25,9 @@ end $$;
 -- the very transaction that it names, and together with its ledger row.
 create or replace function sendonce.is_new(q sendonce.queue, written_by xid, o sendonce.origin) returns boolean
 language sql stable as $$
-    select coalesce(l.created_at > o.new_since and (l.created_at > o.changed_at
-        or q.txid > o.new_after and q.txid % (1::bigint << 32) = written_by::text::bigint and l.xmin = written_by), false)
+    select (l.created_at > o.new_since and (l.created_at > o.changed_at
+        or q.txid > o.new_after and q.txid % (1::bigint << 32) = written_by::text::bigint and l.xmin = written_by)
+    ) is true
     from sendonce.ledger l where l.tenant = q.tenant and l.id = q.id
 $$;
 
@@ -104,12 +105,13 @@ begin
     return batch[5000] is null;
 end $$;
 
--- Gives whether sending may go on; if not, ask again. A worker passes its lease and the last fence that it saw committed.
+-- Gives whether sending may go on; if not, ask again. A worker passes its lease, and its last committed fence.
 --
 -- After a failover, every worker that was alive must come back within `patience` and find its fence. A fence commits
 -- with the worker's claims, so then no claim is lost, and nothing is held.
-create or replace function sendonce.check_origin(patience interval, worker bigint default null, fence bigint default null)
-returns boolean language plpgsql as $$
+create or replace function sendonce.check_origin(
+    patience interval, worker bigint default null, fence bigint default null
+) returns boolean language plpgsql as $$
 #variable_conflict use_variable
 declare
     here text := sendonce.database_identity();

@@ -123,15 +123,20 @@ async fn resolve_settles_a_doubt_in_one_of_three_ways_and_is_logged() {
 }
 
 #[tokio::test]
-async fn resolve_touches_nothing_that_is_not_in_doubt() {
+async fn resolve_touches_nothing_that_is_not_in_doubt_unless_told_to_dismiss_a_failure() {
     let (rig, _hook, keys) = ended([("acme", 200), ("acme", 422), ("acme", 502)]).await;
-    for way in ["--sent", "--resend", "--dismiss"] {
+    for way in ["--sent", "--resend"] {
         assert!(rig.run(&format!("resolve {} {} {way}", keys[0], keys[1])).await.text().contains("skipped"));
     }
     rig.run(&format!("resolve {}", keys[2])).await.fails_with("--resend");
     rig.run(&format!("resolve {} --sent --resend", keys[2])).await.fails_with("--resend");
     rig.run(&format!("resolve {KEY} --sent")).await.fails_with(KEY);
     assert_eq!(states(&rig, &keys).await, "sent failed in_doubt");
+
+    rig.run("resolve --dismiss --tenant acme --yes").await.ok();
+    assert_eq!(states(&rig, &keys).await, "sent failed dismissed");
+    rig.run(&format!("resolve {} {} --dismiss", keys[0], keys[1])).await.fails_with("skipped");
+    assert_eq!(states(&rig, &keys).await, "sent dismissed dismissed");
 }
 
 #[tokio::test]
