@@ -49,8 +49,10 @@ fn deliveries(event: &Value) -> Option<Vec<Delivery>> {
         return None;
     }
     let words = ["smtpResponse", "delayType", "bounceSubType", "reason", "complaintFeedbackType"];
+    // A bounce is also `Permanent` where SES heeded the account's lists, which any tenant's complaint may have filled.
+    let spares_address = matches!(text("bounceSubType"), Some("OnAccountSuppressionList" | "UnsubscribedRecipient"));
     let all = Delivery {
-        hard: text("bounceType") == Some("Permanent"),
+        hard: text("bounceType") == Some("Permanent") && !spares_address,
         at: text("timestamp").and_then(|time| time.parse().ok()),
         detail: words.into_iter().find_map(text).map(String::from),
         ..Delivery::new(event["mail"]["tags"][TAG][0].as_str()?.parse().ok()?, status)
@@ -62,4 +64,22 @@ fn deliveries(event: &Value) -> Option<Vec<Delivery>> {
         ..all.clone()
     };
     Some(event[section][list].as_array()?.iter().map(one).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_accounts_own_lists_make_no_hard_bounce() {
+        for (subtype, is_hard) in
+            [("General", true), ("OnAccountSuppressionList", false), ("UnsubscribedRecipient", false)]
+        {
+            let bounce = json!({"bounceType": "Permanent", "bounceSubType": subtype, "bouncedRecipients": ["a@b"]});
+            let event = json!({"eventType": "Bounce", "mail": {"tags": {TAG: [Uuid::nil()]}}, "bounce": bounce});
+            assert_eq!(deliveries(&event).unwrap()[0].hard, is_hard, "{subtype}");
+        }
+    }
 }
