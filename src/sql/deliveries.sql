@@ -85,6 +85,7 @@ declare
     o record;
     q sendonce.queue;
     parts jsonb;
+    claimed jsonb;
     proven int[];
     whom text[];
     address text;
@@ -100,6 +101,7 @@ begin
         parts := coalesce(q.parts, case when q.attempt ?| '{names,pieces}' then sendonce.split(q.attempt) end);
     end if;
     parts := coalesce(parts, o.parts, sendonce.parts_of(null));
+    claimed := case when q.claim is not null then coalesce(q.attempt -> 'parts', '[0]') end;
     -- Keys are not random, so another installation that uses the same provider may have sent under this one.
     if coalesce(o.attempts, q.attempts) = 0 and q.claim is null and o.state is distinct from 'sent'
         and not parts @? '$[*].unknown_since' then
@@ -118,6 +120,13 @@ begin
         if address is null then
             return 'stranger';
         end if;
+        -- Whoever got a mail has its token, and must not speak for a recipient to whom it has not gone.
+        if not trusted and exists (
+            select from jsonb_array_elements(parts) with ordinality p (part, n)
+            where sendonce.address(part ->> 'name') = address and part ->> 'state' in ('pending', 'failed')
+              and not part ? 'unknown_since' and (claimed @> to_jsonb(n - 1)) is not true) then
+            return 'untried';
+        end if;
     elsif cardinality(l.addresses) = 1 then
         address := l.addresses[1];
     end if;
@@ -126,9 +135,7 @@ begin
     -- A report cannot say which draft of a stream, or which step of an edit, it is about.
     if l.addresses is not null and (o.state is distinct from 'sent' or address is null)
         and q.draft is null and q.attempt -> 'plan' is null then
-        proven := sendonce.reported_parts(l.key, parts,
-            case when q.claim is not null then coalesce(q.attempt -> 'parts', '[0]') end, q.claimed_at,
-            spellings, piece);
+        proven := sendonce.reported_parts(l.key, parts, claimed, q.claimed_at, spellings, piece);
         perform sendonce.count_as_sent(effect, q, parts, proven,
             coalesce(nullif(report -> 'receipt', 'null'), jsonb_build_object('status', status)));
         -- A mail is accepted for all of an attempt's recipients at once. Anything else may concern just one of them.

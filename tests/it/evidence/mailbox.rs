@@ -90,3 +90,22 @@ async fn only_a_report_or_a_sent_copy_with_the_mails_token_counts() {
     assert_eq!(as_acme(&rig, "select address, bulk_only from sendonce.suppressions").await, "bo@example.com|t");
     assert_eq!(dovecot.inbox("me").len(), 8);
 }
+
+#[tokio::test]
+async fn whoever_got_a_mail_cannot_speak_for_a_recipient_to_whom_it_has_not_gone() {
+    let postfix =
+        Postfix::with("smtpd_recipient_restrictions = check_recipient_access inline:{bo@example.com=DEFER}").await;
+    let rig = Rig::new(&postfix.destination("mail")).await;
+    let mut sendonce = rig.spawn("run");
+    let key = rig.enqueue(mail_to(json!(["ana@example.com", "bo@example.com"]))).await;
+    rig.until_sql("select parts #>> '{0,state}' from sendonce.queue", "sent").await;
+    sendonce.terminate().await.ok();
+
+    let bounces = ["ana@example.com", "bo@example.com"]
+        .map(|to| json!({"key": key, "recipient": [to], "status": "bounced", "hard": true}));
+    let bounces = quote(json!(bounces));
+    rig.sql(&format!("select sendonce.take_deliveries(null, 'mail', {bounces}, trusted => false, nonce => null)"))
+        .await;
+    assert_eq!(part_states(&rig, &key).await, ["sent", "pending"]);
+    assert_eq!(as_acme(&rig, "select address from sendonce.suppressions").await, "ana@example.com");
+}
