@@ -32,6 +32,23 @@ return case when octet_length(message) > 65536
     else message
 end::jsonb;
 
+-- The addresses of a mail or a chat message, until it is erased.
+create or replace function sendonce.addresses_of(tenant text, effect bigint) returns text[]
+language plpgsql stable as $$
+begin
+    return (
+        select sendonce.addresses(l.head)
+        from (select sendonce.head(e.message) from sendonce.ledger e where e.tenant = $1 and e.id = $2 offset 0) l);
+end $$;
+
+-- Takes an effect out of the index.
+create or replace function sendonce.unindex(tenant text, effect bigint, addresses text[]) returns void
+language plpgsql as $$
+begin
+    delete from sendonce.recipient_index i where i.tenant = $1 and i.id = $2
+        and i.person = any (array(select sendonce.short_hash('', one) from unnest($3) one));
+end $$;
+
 -- Effects by id, if they are mails or chat messages. The ledger is ordered by tenant, so the ids come from
 -- the other two tables, and a webhook costs no visit to it.
 create or replace function sendonce.messages_between(after bigint, last bigint, only_tenant text default null)

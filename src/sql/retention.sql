@@ -13,11 +13,47 @@ create or replace function sendonce.forget_suppressions(keys uuid[]) returns voi
     update sendonce.suppressed set address = null, key = null where key = any (keys)
 $$;
 
+-- Erases the last errors of a destination, and of a tenant's breaker there, if they quote one of these addresses.
+-- Whoever holds such a row is about to write another.
+create or replace function sendonce.forget_errors(destination int, tenant text, addresses text[])
+returns void language sql as $$
+    update sendonce.destinations set error = 'the last error has been erased' where id = (
+        select d.id from sendonce.destinations d
+        where d.id = $1 and exists (select from unnest($3) one where strpos(lower(d.error), one) > 0)
+        for no key update skip locked);
+    update sendonce.breakers set error = 'the last error has been erased' where (destination, tenant) = (
+        select b.destination, b.tenant from sendonce.breakers b
+        where b.destination = $1 and b.tenant = $2
+          and exists (select from unnest($3) one where strpos(lower(b.error), one) > 0)
+        for no key update skip locked);
+$$;
+
+-- Has retention keep the reports on an effect no longer. They may be weeks younger than it, and quote its recipients,
+-- by whom nothing could find them once it is erased.
+create or replace function sendonce.forget_reports(tenant text, key uuid) returns void language plpgsql as $$
+#variable_conflict use_variable
+declare
+    reports bigint[];
+begin
+    with kept as (
+        update sendonce.ledger r set keep_for = '0'
+        where r.turn = 'sendonce.report:' || key and r.tenant || '' = tenant and r.keep_for is distinct from '0'
+        returning r.id
+    )
+    select array_agg(id) into reports from kept;
+    update sendonce.queue set keep_for = '0'
+    where id = any (array(select id from sendonce.queue where id = any (reports) for update skip locked));
+    update sendonce.outcomes set erase_at = now()
+    where id = any (array(select id from sendonce.outcomes where id = any (reports) for update skip locked));
+end $$;
+
 -- Erases the messages of ended effects, whose outcomes the caller has locked, and all that may tell who they were for.
 create or replace function sendonce.erase(ids bigint[]) returns int language plpgsql as $$
 declare
     o record;
+    addresses text[];
     entry uuid;
+    is_reported boolean;
     keys uuid[];
 begin
     if ids = '{}' then
@@ -28,17 +64,23 @@ begin
     for o in
         update sendonce.outcomes e
         set erased = true, parts = null, error = null, receipt = sendonce.erased_receipt(receipt) where id = any (ids)
-        returning tenant, id, logged, (select d.family from sendonce.destinations d where d.id = e.destination)
+        returning tenant, id, logged, destination,
+                  (select d.family from sendonce.destinations d where d.id = e.destination)
     loop
         if o.family <> 'webhook' then
-            delete from sendonce.recipient_index where tenant = o.tenant and id = o.id and person = any (array(
-                select sendonce.short_hash('', address)
-                from (select sendonce.head(message) from sendonce.ledger where tenant = o.tenant and id = o.id
-                      offset 0) l, unnest(sendonce.addresses(l.head)) address));
+            addresses := sendonce.addresses_of(o.tenant, o.id);
+            perform sendonce.unindex(o.tenant, o.id, addresses);
+            if o.logged then
+                perform sendonce.forget_errors(o.destination, o.tenant, addresses);
+                update sendonce.dependencies set parts = null where id = o.id and parts is not null;
+            end if;
         end if;
         update sendonce.ledger set message = null, pieces = null, lane = null where tenant = o.tenant and id = o.id
-        returning key into entry;
+        returning key, report_to is not null into entry, is_reported;
         keys := keys || entry;
+        if is_reported then
+            perform sendonce.forget_reports(o.tenant, entry);
+        end if;
         if o.logged then
             update sendonce.events set part = null, detail = null, receipt = sendonce.erased_receipt(receipt)
             where key = entry;
@@ -145,8 +187,11 @@ create or replace function sendonce.erase_person(
 language plpgsql set enable_seqscan = off set jit = off as $$
 #variable_conflict use_variable
 declare
+    -- A stream leaves the ledger before it leaves the index.
     batch bigint[] := array(
-        select a.id from sendonce.addressed_to(address, tenant) a where a.id > after order by a.id limit 1000);
+        select a.id from sendonce.addressed_to(address, tenant) a
+        where a.id > after and exists (select from sendonce.ledger l where l.tenant = tenant and l.id = a.id offset 0)
+        order by a.id limit 1000);
     turns text[] := array(select distinct l.turn from sendonce.ledger l where l.tenant = tenant and l.id = any (batch));
     reports bigint[] := array(
         select r.id from sendonce.ledger l, lateral (

@@ -145,7 +145,12 @@ begin
     delete from sendonce.outcomes where id = stream;
     delete from sendonce.streams where id = stream;
     delete from sendonce.dependencies where id = stream;
-    posted := sendonce.pieces_left(coalesce(q.parts, o.parts), o.receipt, true);
+    perform sendonce.unindex(tenant, stream, sendonce.addresses_of(tenant, effect))
+    from coalesce(q.tenant, o.tenant) tenant;
+    -- Receipts name the chat, so a final text that was cancelled and erased meanwhile gets none.
+    if not exists (select from sendonce.outcomes where id = effect and erased) then
+        posted := sendonce.pieces_left(coalesce(q.parts, o.parts), o.receipt, true);
+    end if;
     update sendonce.dependencies set met = true, parts = posted where id = effect and role = 'draft';
     -- With nothing posted it is a message like any other, and stands where the first draft stood.
     delete from sendonce.dependencies where id = effect and role = 'draft' and posted is null;

@@ -103,6 +103,46 @@ async fn retention_leaves_no_address() {
 }
 
 #[tokio::test]
+async fn retention_takes_a_later_report_along_with_its_effect() {
+    let (rig, _key, _sendonce, _servers) = with_traces_of_ana().await;
+    rig.sql("update sendonce.outcomes set finished_at = now() - interval '31 days' where state = 'failed'").await;
+    until_eq("the erasure", "", async || tables_with(&rig, "ana@").await).await;
+}
+
+#[tokio::test]
+async fn retention_takes_the_last_errors_that_quote_the_address() {
+    let postfix = Postfix::with("smtpd_recipient_restrictions = reject").await;
+    let rig = Rig::new(&postfix.destination("mail")).await;
+    let _sendonce = rig.spawn("run");
+    let key = rig.enqueue(mail_to("Ana@example.com")).await;
+    rig.until_state(&key, "failed").await;
+    assert_eq!(tables_with(&rig, "ana@").await, "breakers destinations events ledger outcomes");
+    rig.sql("update sendonce.outcomes set finished_at = now() - interval '31 days'").await;
+    until_eq("the erasure", "", async || tables_with(&rig, "ana@").await).await;
+}
+
+#[tokio::test]
+async fn a_stream_leaves_no_chat_id_though_its_final_text_is_cancelled() {
+    let telegram = Receiver::start().await;
+    telegram.answer(|_| {
+        Reply::status(200).body(json!({"ok": true, "result": {"message_id": 7, "chat": {"id": 987_654_321}}}))
+    });
+    let rig =
+        Rig::new(&format!("[destinations.chat]\nkind = 'telegram'\ntoken = '1:a'\nurl = '{}'", telegram.url)).await;
+    let _sendonce = rig.spawn("run");
+    let reply = r#"'t', 'reply', 'chat', '{"to": 987654321, "text": "Hi"}'"#;
+    as_acme(&rig, &format!("select sendonce.stream({reply})")).await;
+    rig.until_sql(&format!("select resting, ({INDEXED}) from sendonce.streams"), "t|1").await;
+    as_acme(&rig, &format!("select sendonce.cancel(key) from sendonce.enqueue({reply})")).await;
+    rig.until_sql("select count(*) from sendonce.streams", "0").await;
+
+    let said = rig.run("erase --tenant acme --to 987654321").await.ok();
+    assert!(said.contains("Erased 1 effect.") && !said.contains("Left"), "{said}");
+    assert_eq!(tables_with(&rig, "987654321").await, "");
+    assert_eq!(rig.sql(INDEXED).await, "0");
+}
+
+#[tokio::test]
 async fn what_the_first_release_left_of_an_erased_chat_message_is_erased_too() {
     let rig = Rig::new("[destinations.chat]\nkind = 'telegram'\ntoken = '1:a'").await;
     let key = rig.enqueue(effect("chat", json!({"to": 987_654_321, "text": "Hi"}))).await;
