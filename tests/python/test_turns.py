@@ -1,6 +1,7 @@
 """Turns: renewed while held, recovered after a crash, and harmless once superseded."""
 
 import asyncio
+import threading
 from datetime import timedelta
 
 import asyncpg
@@ -12,6 +13,7 @@ from sendonce.testing import Outbox
 LEASE = timedelta(seconds=0.3)
 RENEWED = "select lease_ends_at > started_at + '0.7s' from sendonce.all_turns"
 FINISHED = "select state = 'finished' from sendonce.all_turns"
+ABANDON = "select sendonce.begin_turn(tenant => %s, turn => 't', input => 'null', lease => '0.3s')"
 
 
 def test_a_turn_is_renewed_and_recovered_with_its_steps(outbox: Outbox, pool: Pool, owner: Connection) -> None:
@@ -55,6 +57,46 @@ def test_an_async_turn_is_renewed_and_recovered(outbox: Outbox, sendonce_url: st
 
     asyncio.run(test())
     assert [one.message["text"] for one in outbox.enqueued()] == ["plan 1"]
+
+
+def overtake(owner: Connection, began: threading.Event) -> None:
+    """Abandons a turn and, while its recovery hangs, another tenant's, which must finish."""
+    owner.execute(ABANDON, ["slow"])
+    until(began.is_set)
+    owner.execute(ABANDON, ["quick"])
+    until(lambda: value(owner, f"{FINISHED} where tenant = 'quick'"))
+
+
+@pytest.mark.usefixtures("outbox")
+def test_a_slow_recovery_holds_up_no_other(pool: Pool, owner: Connection) -> None:
+    began, released = threading.Event(), threading.Event()
+
+    def handler(turn: Turn[None]) -> None:
+        if turn.tenant == "slow":
+            began.set()
+            released.wait()
+
+    with Turns(pool, handler).recovering(every=0.01):
+        overtake(owner, began)
+        released.set()
+        until(lambda: value(owner, f"{FINISHED} where tenant = 'slow'"))
+
+
+@pytest.mark.usefixtures("outbox")
+def test_a_slow_async_recovery_holds_up_no_other(sendonce_url: str, owner: Connection) -> None:
+    began = threading.Event()
+
+    async def handler(turn: aio.Turn[None]) -> None:
+        if turn.tenant == "slow":
+            began.set()
+            await asyncio.Event().wait()
+
+    async def test() -> None:
+        pool = asyncpg.create_pool(sendonce_url, min_size=1, max_size=3)
+        async with pool, aio.Turns(pool, handler).recovering(every=0.01):
+            await asyncio.to_thread(overtake, owner, began)
+
+    asyncio.run(test())
 
 
 def test_a_superseded_run_commits_nothing(outbox: Outbox, pool: Pool, owner: Connection) -> None:

@@ -33,6 +33,26 @@ test("a turn is renewed, and recovered with its steps", async () => {
   assert.deepEqual((await outbox.enqueued())[0].message, { to: 7, text: "final" });
 });
 
+test("a slow recovery holds up no other", async () => {
+  const abandon = (tenant: string) =>
+    value(`select sendonce.begin_turn(tenant => '${tenant}', turn => 't', input => 'null', lease => '0.3s')`);
+  const isFinished = (tenant: string) =>
+    value(`select state = 'finished' from sendonce.all_turns where tenant = '${tenant}'`);
+  const stop = new AbortController();
+  const handler = async (turn: Turn) => {
+    if (turn.tenant === "quick") return;
+    await abandon("quick");
+    await until(() => stop.signal.aborted);
+  };
+  const recovering = new Turns(pool, handler).keepRecovering({ everyMs: 10, signal: stop.signal });
+  await abandon("slow");
+  await until(() => isFinished("quick")).finally(() => {
+    stop.abort();
+  });
+  await recovering;
+  assert.equal(await isFinished("slow"), true);
+});
+
 test("a superseded run learns of it, and commits nothing", async () => {
   const handler = async (turn: Turn) => {
     await value("select sendonce.set_aside('acme', 't', 'by the test')");

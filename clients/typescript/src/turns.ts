@@ -9,6 +9,8 @@ import { type Handler, type Limits, type Run, type Status, Turn, begin, renewal 
 
 /** How soon a renewal that failed is tried again, at most. */
 const RETRY_MS = 1000;
+/** How soon recovery looks again while more turns may be waiting, at most. */
+const BUSY_MS = 100;
 
 export interface TurnsOptions extends Limits {
   /** Gets what no caller is there to catch: a failed renewal or a recovered turn's error. The default logs it. */
@@ -53,31 +55,53 @@ export class Turns<Input> {
 
   /** Runs the turns whose leases ran out, and gives how many finished. */
   async recover({ tenant, atOnce = 10, signal }: RecoverOptions = {}): Promise<number> {
-    const scope = tenant === undefined ? undefined : after(call("sendonce.set_tenant", { tenant }));
     let finished = 0;
-    const rerun = async (run: Run) => {
-      try {
-        await this.#hold(run);
-        finished++;
-      } catch (error) {
-        this.#report(`turn "${run.turn}" of tenant "${run.tenant}" failed`, error);
-      }
-    };
     while (!signal?.aborted) {
-      const lapsed = await rows<Run>(this.#pool, call("sendonce.recover_turns", { max: atOnce }), scope);
+      const lapsed = await this.#take(tenant, atOnce);
       if (lapsed.length === 0) break;
-      await Promise.all(lapsed.map(rerun));
+      finished += (await Promise.all(lapsed.map((run) => this.#rerun(run)))).filter(Boolean).length;
     }
     return finished;
   }
 
-  /** Calls `recover` every 5 seconds, or `everyMs`. It returns once `signal` has aborted and its turns have ended. */
-  async keepRecovering({ everyMs = 5000, ...options }: RecoverOptions & { everyMs?: number } = {}): Promise<void> {
-    do {
-      await this.recover(options).catch((error: unknown) => {
+  /**
+   * Looks for lapsed turns every 5 seconds, or `everyMs`. A slow turn does not hold up the others.
+   * It returns once `signal` has aborted and its turns have ended.
+   */
+  async keepRecovering(options: RecoverOptions & { everyMs?: number } = {}): Promise<void> {
+    const { tenant, atOnce = 10, signal, everyMs = 5000 } = options;
+    const running = new Set<Promise<unknown>>();
+    let ms = 0;
+    while (await pause(ms, signal)) {
+      const room = atOnce - running.size;
+      try {
+        const lapsed = room ? await this.#take(tenant, room) : [];
+        for (const run of lapsed) {
+          const rerun: Promise<unknown> = this.#rerun(run).finally(() => running.delete(rerun));
+          running.add(rerun);
+        }
+        ms = lapsed.length < room ? everyMs : Math.min(everyMs, BUSY_MS);
+      } catch (error) {
         this.#report("cannot recover turns", error);
-      });
-    } while (await pause(everyMs, options.signal));
+        ms = everyMs;
+      }
+    }
+    await Promise.all(running);
+  }
+
+  #take(tenant: string | undefined, max: number): Promise<Run[]> {
+    const scope = tenant === undefined ? undefined : after(call("sendonce.set_tenant", { tenant }));
+    return rows<Run>(this.#pool, call("sendonce.recover_turns", { max }), scope);
+  }
+
+  async #rerun(run: Run): Promise<boolean> {
+    try {
+      await this.#hold(run);
+      return true;
+    } catch (error) {
+      this.#report(`turn "${run.turn}" of tenant "${run.tenant}" failed`, error);
+      return false;
+    }
   }
 
   async #hold(run: Run): Promise<void> {

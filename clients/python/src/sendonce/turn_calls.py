@@ -13,6 +13,8 @@ Status = Literal["started", "running", "finished", "set_aside"]
 
 RETRY_SECONDS = 1.0
 """How soon a renewal that failed is tried again, at most."""
+BUSY_SECONDS = 0.1
+"""How soon recovery looks again while more turns may be waiting, at most."""
 
 
 @dataclass(frozen=True)

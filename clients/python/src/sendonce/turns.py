@@ -12,7 +12,7 @@ from .calls import Drafted, Enqueued, Options
 from .drivers import POOLS, Database, Pool, leave_thread, require_pool, run
 from .errors import Stale
 from .messages import Chat, Message
-from .turn_calls import RETRY_SECONDS, BaseTurn, Input, Run, Status
+from .turn_calls import BUSY_SECONDS, RETRY_SECONDS, BaseTurn, Input, Run, Status
 
 log = logging.getLogger("sendonce")
 
@@ -96,23 +96,40 @@ class Turns(Generic[Input]):
         """
         finished = 0
         while lapsed := run(self._pool, turn_calls.recover(tenant, 1)):
-            try:
-                self._hold(lapsed[0])
-                finished += 1
-            except Exception:
-                log.exception("turn %r of tenant %r failed", lapsed[0].turn, lapsed[0].tenant)
+            finished += self._rerun(lapsed[0])
         return finished
 
     @contextmanager
-    def recovering(self, *, tenant: str | None = None, every: float = 5) -> Iterator[None]:
-        """Calls `recover` in a thread, `every` so many seconds, while the block runs."""
+    def recovering(self, *, tenant: str | None = None, every: float = 5, at_once: int = 10) -> Iterator[None]:
+        """Looks for lapsed turns `every` so many seconds, while the block runs.
+
+        Each runs in a thread of its own, so that a slow one does not hold up the others.
+        """
+        running: list[threading.Thread] = []
+
+        def rerun(held: Run) -> None:
+            self._rerun(held)
+            leave_thread(self._pool)
 
         def once() -> float:
-            self.recover(tenant=tenant)
-            return every
+            running[:] = [thread for thread in running if thread.is_alive()]
+            room = at_once - len(running)
+            lapsed = run(self._pool, turn_calls.recover(tenant, room)) if room else []
+            for held in lapsed:
+                running.append(threading.Thread(target=rerun, args=(held,), name="sendonce: turn", daemon=True))
+                running[-1].start()
+            return every if len(lapsed) < room else min(every, BUSY_SECONDS)
 
         with self._repeating("recover turns", once, retry=every):
             yield
+
+    def _rerun(self, held: Run) -> bool:
+        try:
+            self._hold(held)
+        except Exception:
+            log.exception("turn %r of tenant %r failed", held.turn, held.tenant)
+            return False
+        return True
 
     def _hold(self, held: Run) -> None:
         turn = Turn[Input](self._pool, held)

@@ -12,7 +12,7 @@ from .calls import Drafted, Enqueued, Options
 from .drivers import ASYNC_POOLS, AsyncDatabase, AsyncPool, require_pool, run_async
 from .errors import Stale
 from .messages import Chat, Message
-from .turn_calls import RETRY_SECONDS, BaseTurn, Input, Run, Status
+from .turn_calls import BUSY_SECONDS, RETRY_SECONDS, BaseTurn, Input, Run, Status
 
 log = logging.getLogger("sendonce")
 
@@ -83,30 +83,43 @@ class Turns(Generic[Input]):
 
     async def recover(self, *, tenant: str | None = None, at_once: int = 10) -> int:
         """Runs the turns whose leases ran out, and gives how many finished. Failures are logged."""
-
-        async def rerun(held: Run) -> bool:
-            try:
-                await self._hold(held)
-            except Exception:
-                log.exception("turn %r of tenant %r failed", held.turn, held.tenant)
-                return False
-            return True
-
         finished = 0
         while lapsed := await run_async(self._pool, turn_calls.recover(tenant, at_once)):
-            finished += sum(await asyncio.gather(*map(rerun, lapsed)))
+            finished += sum(await asyncio.gather(*map(self._rerun, lapsed)))
         return finished
 
     @asynccontextmanager
-    async def recovering(self, *, tenant: str | None = None, every: float = 5) -> AsyncIterator[None]:
-        """Calls `recover` in a task, `every` so many seconds, while the block runs."""
+    async def recovering(
+        self, *, tenant: str | None = None, every: float = 5, at_once: int = 10
+    ) -> AsyncIterator[None]:
+        """Looks for lapsed turns `every` so many seconds, while the block runs.
+
+        Each runs in a task of its own, so that a slow one does not hold up the others.
+        """
+        running: list[asyncio.Task[bool]] = []
 
         async def once() -> float:
-            await self.recover(tenant=tenant)
-            return every
+            running[:] = [task for task in running if not task.done()]
+            room = at_once - len(running)
+            lapsed = await run_async(self._pool, turn_calls.recover(tenant, room)) if room else []
+            running.extend(asyncio.create_task(self._rerun(held)) for held in lapsed)
+            return every if len(lapsed) < room else min(every, BUSY_SECONDS)
 
-        async with _repeating("recover turns", once, retry=every):
-            yield
+        try:
+            async with _repeating("recover turns", once, retry=every):
+                yield
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+
+    async def _rerun(self, held: Run) -> bool:
+        try:
+            await self._hold(held)
+        except Exception:
+            log.exception("turn %r of tenant %r failed", held.turn, held.tenant)
+            return False
+        return True
 
     async def _hold(self, held: Run) -> None:
         turn = Turn[Input](self._pool, held)
