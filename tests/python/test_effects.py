@@ -59,6 +59,14 @@ def test_a_mistyped_name_fails_the_type_checker_and_the_call(outbox: Outbox) -> 
         Effect("t", "s", "webhook", Json(1), send_at=datetime.fromisoformat("2100-01-01"))
 
 
+def test_a_file_is_any_sort_of_bytes_and_never_a_text(outbox: Outbox) -> None:
+    files = [Attachment(content=bytearray(b"hi")), Attachment(content=memoryview(b"hi"))]
+    sendonce.enqueue(outbox.db, "t", "s", "mail", Mail(to="ana@example.com", attachments=files), tenant="acme")
+    assert outbox.enqueued()[0].message["attachments"] == [{"content": "aGk="}] * 2
+    with pytest.raises(TypeError, match="content is bytes"):
+        Attachment(content="name")  # type: ignore[arg-type]
+
+
 def test_every_option_reaches_the_ledger_alone_and_in_a_batch(outbox: Outbox, owner: Connection) -> None:
     options = sendonce.Options(
         lane="ana",

@@ -5,16 +5,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+Bytes = bytes | bytearray | memoryview
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attachment:
     """A file in a mail or a chat message, from its plain bytes."""
 
-    content: bytes
+    content: Bytes
     filename: str | None = None
     content_type: str | None = None
     content_id: str | None = None
     """Shows the file within a mail's `html`, where `cid:ID` refers to it."""
+
+    def __post_init__(self) -> None:
+        # A text would be taken for base64, and arrive as other bytes.
+        if not isinstance(self.content, Bytes):
+            raise TypeError(f"an attachment's content is bytes, not {type(self.content)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +122,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mail | Chat | HttpCall | Attachment | Slot | LinkButton | DataButton):
         given = ((field.name.removesuffix("_"), getattr(value, field.name)) for field in fields(value))
         return {name: _plain(item) for name, item in given if item is not None}
-    if isinstance(value, bytes):
+    if isinstance(value, Bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, Mapping):
         return dict(value)
