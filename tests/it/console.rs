@@ -316,6 +316,27 @@ async fn the_choice_of_tenant_is_among_all_that_have_such_effects() {
 }
 
 #[tokio::test]
+async fn an_approver_sees_a_message_that_has_only_content_and_its_links_lead_nowhere() {
+    let rig = Rig::new(
+        "[destinations.mail]\nkind = 'smtp'\nurl = 'smtp://127.0.0.1:1'\nfrom = 'a@example.com'\ndry_run = true",
+    )
+    .await;
+    let server = Served::start(rig.command("serve")).await;
+    let html = "<A target=_self href=x><area/href=x><svg><a\nhref=x><set attributeName=target><abbr>";
+    let files = json!([{"filename": "terms.txt", "content": "aGk="}]);
+    let message = json!({"text": "\"".repeat(20_000) + "the end", "html": html, "attachments": files});
+    let key = rig.enqueue(effect("mail", message).with("needs_approval", true)).await;
+    let visitor = Visitor::new(&rig, &server, "--tenant acme --scope read,approve").await;
+    let page = visitor.page(&format!("/effects/{key}")).await;
+    assert!(["the end", "terms.txt", "<iframe"].iter().all(|part| page.contains(part)));
+    assert_eq!(
+        visitor.page(&format!("/effects/{key}/html")).await,
+        "<!doctype html><A target=_blank  target=_self href=x><area target=_blank /href=x>\
+         <svg><a target=_blank \nhref=x><wbr attributeName=target><abbr>"
+    );
+}
+
+#[tokio::test]
 async fn a_tenants_text_stays_text_and_a_huge_message_makes_a_small_page() {
     let (_hook, rig, server) = start("serve").await;
     let markup = r#""><img src=x>"#;

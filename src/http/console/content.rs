@@ -61,13 +61,20 @@ fn download(name: &str, media_type: &str, bytes: Vec<u8>) -> Response {
 
 /// No policy stops a browser from connecting ahead of time for a `<link>` or a frame, which would tell the mail's
 /// author that somebody is looking. HTML has no way to disguise a tag's name, so renaming them is enough.
+///
+/// The sandbox stops only a link that opens a new window, so each is made one: of two `target`s, the first counts.
+/// SVG's `set` and `animate` could change that back.
 fn disarm(html: &str) -> String {
+    const RENAMED: [&str; 9] = ["link", "meta", "iframe", "frame", "object", "embed", "portal", "set", "animate"];
     let mut tags = html.split('<');
-    let mut page = format!(r#"<!doctype html><base target="_blank">{}"#, tags.next().unwrap_or_default());
+    let mut page = format!("<!doctype html>{}", tags.next().unwrap_or_default());
     for tag in tags {
-        let is_called = |name: &&str| tag.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name));
-        match ["link", "meta", "iframe", "frame", "object", "embed", "portal"].into_iter().find(is_called) {
-            Some(name) => page.extend(["<wbr", &tag[name.len()..]]),
+        let end = tag.find(|letter: char| letter.is_ascii_whitespace() || "/>".contains(letter));
+        let (name, rest) = tag.split_at(end.unwrap_or(tag.len()));
+        let lower = name.to_ascii_lowercase();
+        match RENAMED.into_iter().find(|start| lower.starts_with(start)) {
+            Some(start) => page.extend(["<wbr", &tag[start.len()..]]),
+            None if matches!(&*lower, "a" | "area") => page.extend(["<", name, " target=_blank ", rest]),
             None => page.extend(["<", tag]),
         }
     }

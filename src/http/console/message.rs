@@ -61,6 +61,10 @@ impl Preview {
             ..plain
         }
     }
+
+    pub fn is_only_json(&self) -> bool {
+        self.fields.is_empty() && self.text.is_none() && !self.has_html && self.attachments.is_empty()
+    }
 }
 
 pub fn fields(json: &str) -> Option<Fields<'_>> {
