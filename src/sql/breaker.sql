@@ -126,6 +126,32 @@ language sql stable as $$
     from sendonce.destinations d where d.id = q.destination and d.tenant is null
 $$;
 
+-- Makes one tenant serve a wait that a shared receiver asked for, and gives whether it did.
+--
+-- A webhook or an API may limit one account, or one path that a message chose. So where others use it too, they wait
+-- only once a second tenant is told to wait meanwhile.
+create or replace function sendonce.wait_alone(q sendonce.queue, seconds float8, reason text) returns boolean
+language plpgsql as $$
+declare
+    b sendonce.breakers;
+begin
+    perform from sendonce.destinations d
+    where d.id = q.destination and d.tenant is null and d.family = 'webhook' and not d.removed
+      and exists (select from sendonce.totals t where t.destination = d.id and t.tenant <> q.tenant)
+    for no key update;
+    if not found or exists (
+        select from sendonce.breakers o
+        where o.destination = q.destination and o.tenant <> q.tenant and o.wait_until > now() and o.error = reason
+    ) then
+        return false;
+    end if;
+    select * into b from sendonce.breakers where destination = q.destination and tenant = q.tenant;
+    perform sendonce.save_tenant_breaker(row(
+        q.destination, q.tenant, 100, coalesce(b.refusals, 0), coalesce(b.down_since, now()), b.probe_delay,
+        greatest(b.wait_until, now() + make_interval(secs => seconds)), reason, now(), b.txid), true);
+    return true;
+end $$;
+
 -- Applies what an attempt on a locked row says to the breakers.
 --
 -- Gives the results to record, in which a refusal that is the destination's fault has become a failure for now.
@@ -150,6 +176,10 @@ begin
     elsif signal = 'gone' and sendonce.is_gone_for_one(q, result.reason) then
         signal := 'denied';
     elsif signal in ('gone', 'wait') then
+        -- The worker drops every hint for this destination. A short wait has the relay publish the others' again.
+        if signal = 'wait' and result.wait > 1 and sendonce.wait_alone(q, result.wait, result.reason) then
+            result.wait := 0.1;
+        end if;
         update sendonce.destinations
         set wait_until = greatest(wait_until, now() + make_interval(secs => result.wait)), error = result.reason,
             gone = gone or signal = 'gone' and paused_at is null,

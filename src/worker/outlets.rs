@@ -129,13 +129,13 @@ impl Outlets {
     }
 
     async fn probe_unprobed(&self, session: &mut Session) -> Result<()> {
-        let probe = async |(id, revision)| {
+        let probe = |(id, revision)| async move {
             let opening = self.find(id, revision, Instant::now());
             let destination = self.open(&opening, id).await?.destination.as_ref().ok()?;
             probe::is_mended(destination).await.then_some(id)
         };
         let unprobed = db::destinations::unprobed(session).await?;
-        for id in join_all(unprobed.into_iter().map(|one| probe(one))).await.into_iter().flatten() {
+        for id in join_all(unprobed.into_iter().map(probe)).await.into_iter().flatten() {
             db::destinations::mark_reachable(session, id).await?;
         }
         Ok(())

@@ -51,7 +51,11 @@ impl Connection {
 
     /// Whether it can take a request: the server has neither hung up nor spoken out of turn.
     pub fn is_open(&mut self) -> bool {
-        unconstrained(poll_fn(|context| Poll::Ready(self.drive(context)))).now_or_never();
+        let drive_once = poll_fn(|context| {
+            self.drive(context);
+            Poll::Ready(())
+        });
+        unconstrained(drive_once).now_or_never();
         self.driver.is_some() && self.sender.is_ready() && self.writes.are_done()
     }
 

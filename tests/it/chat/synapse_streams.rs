@@ -36,6 +36,13 @@ async fn stream_through_kills(replies: usize, kills: usize) {
     let mut number = async |sql: &str| owner.sql(sql).await.parse::<usize>().unwrap();
     let finished = "select count(*) from sendonce.all_effects where not draft";
 
+    // However slow Synapse is, one draft has been shown before its final text comes.
+    let mut sendonce = rig.spawn("run");
+    let draft = quote(json!({"to": synapse.room, "text": "Thinking"}));
+    rig.sql(&format!("select sendonce.stream('0', 'reply', 'out', {draft}, 'acme', '0')")).await;
+    rig.until_sql("select resting from sendonce.streams", "t").await;
+    sendonce.terminate().await.ok();
+
     let mut cut_short = 0;
     for life in 0..kills {
         let mut sendonce = rig.spawn("run");

@@ -171,6 +171,26 @@ async fn a_receiver_that_is_gone_for_one_tenant_serves_the_others() {
 }
 
 #[tokio::test]
+async fn a_receiver_that_asks_one_tenant_to_wait_serves_the_others() {
+    let (rig, hook) = install("").await;
+    let limited = |request: &Request| request.body != "{}";
+    hook.answer(
+        move |it| if limited(it) { Reply::status(429).header("retry-after", "3600") } else { Reply::status(200) },
+    );
+    let _sendonce = rig.spawn("run");
+    rig.send_one("crm").await;
+    rig.until_sql("select count(*) from sendonce.totals", "1").await;
+    rig.enqueue(answered(429).with("tenant", "globex")).await;
+    rig.until_sql(HELD, "globex").await;
+    let waiting = rig.enqueue(effect("crm", json!({})).with("tenant", "globex")).await;
+    rig.send_one("crm").await;
+    assert_eq!(hook.count(&waiting), 0);
+
+    rig.enqueue(answered(429).with("tenant", "initech")).await;
+    rig.until_sql("select wait_until > now() + '50 minutes' from sendonce.destinations", "t").await;
+}
+
+#[tokio::test]
 async fn a_held_tenant_goes_on_although_its_probe_was_cancelled_while_everybody_waited() {
     let (rig, hook) = install("").await;
     let denied = rig.enqueue(answered(401)).await;

@@ -53,7 +53,7 @@ impl Verdict {
 
     /// Effects that were tried again, or are in lanes, may have waited for reasons of their own.
     pub async fn bound_waits(&mut self, rig: &Rig, bound: Duration) {
-        let longest = "select extract(epoch from max(finished_at - created_at)) from sendonce.all_effects
+        let longest = "select coalesce(extract(epoch from max(finished_at - created_at)), 0) from sendonce.all_effects
                        where tenant <> 'hostile' and state = 'sent' and attempts = 1 and lane is null";
         self.longest_wait = Duration::from_secs_f64(rig.sql(longest).await.parse().unwrap());
         if self.longest_wait > bound {
