@@ -101,6 +101,7 @@ async fn the_api_keeps_to_its_openapi_document() {
         "schemathesis.toml",
         format!(
             "[dictionaries.keys]\nvalues = ['{key}']\n[dictionaries.destinations]\nvalues = ['crm']\n[parameters]\n\
+         'query.wait' = '10ms'\n\
          'path.key' = {{ dictionary = 'keys', probability = 0.5 }}\n\
          'body.effects[*].destination' = {{ dictionary = 'destinations', probability = 0.9 }}"
         ),

@@ -65,7 +65,8 @@ pub async fn get_destination(call: Unchecked) -> Result<Json<Usable>, Problem> {
 
 /// Create or replace one of the tenant's own destinations
 ///
-/// Scope `manage`. It hides a shared destination of its name, and workers use it without a restart.
+/// Scope `manage`. Workers use it without a restart. It may take a shared destination's name only if that one is
+/// `overridable`.
 #[utoipa::path(
     put, path = "/v1/destinations/{name}", tag = "destinations", request_body = Settings,
     params(("name" = String, Path, min_length = 1, max_length = 255)),

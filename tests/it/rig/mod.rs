@@ -26,6 +26,7 @@ mod traffic;
 mod wait;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -223,5 +224,6 @@ impl Drop for Rig {
 
 /// A client for servers on loopback, whatever proxy the developer has set.
 pub fn http_client() -> reqwest::Client {
-    reqwest::Client::builder().no_proxy().build().unwrap()
+    // RabbitMQ's management API closes an idle connection, and a request that meets the close would fail.
+    reqwest::Client::builder().no_proxy().pool_idle_timeout(Duration::from_secs(1)).build().unwrap()
 }
