@@ -28,7 +28,7 @@ use lines::Lines;
 A file has one object a line, whose fields are named like the options (send_at for --send-at).
 All of it is enqueued or none, and enqueueing it again sends nothing again."#)]
 pub struct Enqueue {
-    /// JSON Lines, or - for standard input. Other options fill in what a line leaves out
+    /// JSON Lines, or - for standard input. Options such as --tenant and --priority fill in what a line leaves out
     #[arg(long, value_name = "FILE", conflicts_with_all = ["turn", "slot", "destination", "message"])]
     file: Option<PathBuf>,
     /// Whose effect it is
