@@ -11,7 +11,6 @@ use crate::config::Config;
 use crate::db::{self, Database, DbError};
 use crate::http::{App, Routes};
 use crate::kinds::{self, Destination, Kind, Own};
-use crate::reconnect::Reconnect;
 use crate::relay::Relay;
 use crate::telemetry::health::{self, Check, Standing};
 use crate::worker::{Worker, mailboxes};
@@ -240,23 +239,17 @@ impl Engine {
 
 /// Waits until the database is up, and checks it and that `destinations` could be registered there.
 async fn wait_for_database(database: &PgConnectOptions, destinations: &[Destination]) -> Result<()> {
-    let mut reconnect = Reconnect::default();
-    loop {
-        let check = async {
-            let mut db = db::connect(database).await?;
-            db::ensure_own_session(database).await?;
-            db::schema::ensure_owner(&mut db).await?;
-            db::schema::ensure_current(&mut db).await?;
-            for destination in destinations {
-                db::registry::check(&mut db, &destination.registration()).await?;
-            }
-            Ok(())
-        };
-        match check.await {
-            Err(error) if DbError::passes(&error) => reconnect.after(&error).await,
-            done => return done,
+    db::when_up(|| async {
+        let mut db = db::connect(database).await?;
+        db::ensure_own_session(database).await?;
+        db::schema::ensure_owner(&mut db).await?;
+        db::schema::ensure_current(&mut db).await?;
+        for destination in destinations {
+            db::registry::check(&mut db, &destination.registration()).await?;
         }
-    }
+        Ok(())
+    })
+    .await
 }
 
 /// How a process shows in RabbitMQ's management UI and in `status`.

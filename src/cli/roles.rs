@@ -146,8 +146,8 @@ async fn check_restricted(engine: &Engine) -> Result<()> {
         tracing::warn!("{}", super::setup::IDLE_POLICIES);
         return Ok(());
     };
-    match db::connect(&options).await {
+    match async { db::roles::ensure_restricted(&mut db::connect(&options).await?).await }.await {
         Err(error) if db::DbError::passes(&error) => Ok(()),
-        connected => db::roles::ensure_restricted(&mut connected?).await,
+        checked => checked,
     }
 }

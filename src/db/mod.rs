@@ -38,6 +38,8 @@ pub use pooler::ensure_own_session;
 pub use session::Session;
 pub use url::options;
 
+use crate::reconnect::Reconnect;
+
 /// How long a relay or a worker may be silent before its work is taken over.
 pub const LEASE: Duration = Duration::from_secs(8);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -48,6 +50,17 @@ pub async fn connect(options: &PgConnectOptions) -> Result<PgConnection> {
     connected
         .map_err(DbError)
         .with_context(|| format!("cannot connect to Postgres at {}:{}", options.get_host(), options.get_port()))
+}
+
+/// Repeats `check` for as long as Postgres is away, be it when `check` connects or at any of its statements.
+pub async fn when_up<F: Future<Output = Result<()>>>(check: impl Fn() -> F) -> Result<()> {
+    let mut reconnect = Reconnect::default();
+    loop {
+        match check().await {
+            Err(error) if DbError::passes(&error) => reconnect.after(&error).await,
+            done => return done,
+        }
+    }
 }
 
 /// Connections for requests, made as they are needed.

@@ -26,10 +26,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::client::Waiter;
 use crate::config::Config;
+use crate::db;
 use crate::db::status::Status;
-use crate::db::{self, DbError};
 use crate::kinds::{Destination, Own};
-use crate::reconnect::Reconnect;
 use crate::telemetry::health::Standing;
 use auth::Gate;
 use cached::Cached;
@@ -88,20 +87,15 @@ impl App {
 
     /// Waits until the database is up, and checks it.
     async fn check_database(&self) -> Result<()> {
-        let mut reconnect = Reconnect::default();
-        loop {
-            match db::connect(&self.pool.connect_options()).await {
-                Err(error) if DbError::passes(&error) => reconnect.after(&error).await,
-                connected => {
-                    let mut db = connected?;
-                    db::schema::ensure_current(&mut db).await?;
-                    return match self.config.app_database_url {
-                        Some(_) => db::roles::ensure_restricted(&mut db).await,
-                        None => db::schema::ensure_owner(&mut db).await,
-                    };
-                }
+        db::when_up(|| async {
+            let mut db = db::connect(&self.pool.connect_options()).await?;
+            db::schema::ensure_current(&mut db).await?;
+            match self.config.app_database_url {
+                Some(_) => db::roles::ensure_restricted(&mut db).await,
+                None => db::schema::ensure_owner(&mut db).await,
             }
-        }
+        })
+        .await
     }
 }
 

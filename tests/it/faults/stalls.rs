@@ -93,3 +93,20 @@ async fn open_transactions_that_cancel_or_enqueue_stall_nothing_else() {
     assert_once(&hook, &[locked, vec![late]].concat());
     assert_eq!(hook.count(&expiring), 0);
 }
+
+#[tokio::test]
+async fn a_process_that_loses_postgres_in_a_check_at_its_start_carries_on() {
+    let rig = Rig::new("").await;
+    for (role, variable, login, statement, sign_of_life) in [
+        ("worker", "SENDONCE_APP_DATABASE_URL", "app", "row_security_active", "worker is ready"),
+        ("worker", "SENDONCE_DATABASE_URL", "owner", "schema_version", "worker is ready"),
+        ("serve --listen 127.0.0.1:0", "SENDONCE_APP_DATABASE_URL", "app", "schema_version", "trying again"),
+    ] {
+        let postgres = Proxy::to(&rig.url(login)).await;
+        postgres.cut_at(statement);
+        let mut process = rig.command(role).env(variable, &postgres.url).spawn();
+        process.until_logged(sign_of_life).await;
+        assert!(!postgres.awaits_its_cut(), "{role} never asked for {statement}");
+        process.terminate().await.ok();
+    }
+}

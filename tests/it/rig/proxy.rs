@@ -1,6 +1,7 @@
 //! A TCP proxy that a test can cut or stall.
 
 use std::net::SocketAddr;
+use std::sync::Mutex;
 
 use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -24,6 +25,7 @@ struct Link {
     down: bool,
     requests_stalled: bool,
     replies_stalled: bool,
+    trap: Mutex<Option<&'static str>>,
 }
 
 impl Proxy {
@@ -45,6 +47,15 @@ impl Proxy {
     /// Closes every connection, and each new one until [`Self::mend`].
     pub fn cut(&self) {
         self.link.send_modify(|link| (link.cuts, link.down) = (link.cuts + 1, true));
+    }
+
+    /// Closes the first connection that carries `text`, before it is passed on.
+    pub fn cut_at(&self, text: &'static str) {
+        *self.link.borrow().trap.lock().unwrap() = Some(text);
+    }
+
+    pub fn awaits_its_cut(&self) -> bool {
+        self.link.borrow().trap.lock().unwrap().is_some()
     }
 
     /// Holds back all bytes, as a silent network does.
@@ -101,9 +112,14 @@ async fn pump(
     loop {
         let read = from.read(&mut buffer).await;
         link.wait_for(|link| !stalled(link)).await.map_err(io::Error::other)?;
-        match read? {
-            0 => return to.shutdown().await,
-            length => to.write_all(&buffer[..length]).await?,
+        let bytes = &buffer[..read?];
+        let is_carried = |text: &mut &str| String::from_utf8_lossy(bytes).contains(*text);
+        if link.borrow().trap.lock().unwrap().take_if(is_carried).is_some() {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        match bytes {
+            [] => return to.shutdown().await,
+            _ => to.write_all(bytes).await?,
         }
     }
 }
