@@ -26,6 +26,8 @@ select coalesce('alter table ' || c.conrelid::regclass || ' drop constraint ' ||
 from pg_index i left join pg_constraint c on c.conindid = i.indexrelid
 where i.indrelid = any ('{sendonce.ledger,sendonce.queue,sendonce.outcomes}'::regclass[]);
 select before from rebuild \gexec
+-- The hooks look effects up, which without indexes would read the whole ledger for each.
+alter table sendonce.outcomes disable trigger hooks;
 
 insert into sendonce.ledger (id, created_at, key, digest, destination_id, bulk, tenant, turn, slot, destination, message)
 select id, created_at, key, key, destination, false, tenant, 'turn-' || id / 2, case destination when 1001 then 'receipt' else 'sync' end,
@@ -47,6 +49,7 @@ select id, key, destination, 60, false, tenant, case when lot >= 300 then sendon
 from plan where id > :effects - :waiting;
 
 select after from rebuild \gexec
+alter table sendonce.outcomes enable trigger hooks;
 select setval('sendonce.ids', :effects);
 update sendonce.bookkeeping set tallied_at = '-infinity';
 select sendonce.tally();

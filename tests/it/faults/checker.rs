@@ -57,7 +57,18 @@ impl Verdict {
                        where tenant <> 'hostile' and state = 'sent' and attempts = 1 and lane is null";
         self.longest_wait = Duration::from_secs_f64(rig.sql(longest).await.parse().unwrap());
         if self.longest_wait > bound {
+            let who = format!(
+                "select destination, tenant, count(*), max(finished_at - created_at), min(created_at), max(created_at),
+                        min(finished_at), max(finished_at)
+                 from sendonce.all_effects
+                 where tenant <> 'hostile' and state = 'sent' and attempts = 1 and lane is null
+                   and finished_at - created_at > interval '{} s'
+                 group by 1, 2 order by 1, 2",
+                bound.as_secs_f64()
+            );
             self.note(HELD_UP, format!("{:?}, where {bound:?} is allowed", self.longest_wait));
+            println!("late effects by destination and tenant: count, longest wait, first and last enqueue and ending");
+            println!("{}", rig.sql(&who).await);
         }
     }
 
