@@ -127,6 +127,11 @@ async fn a_hostile_tenant_holds_up_no_other() {
     plan.play(&rig, &providers).await.assert_clean();
 }
 
+/// In a long run, an effect must not wait minutes behind its own tenant's backlog: that would look like being held up.
+const MOST_BACKLOG: f64 = 10_000.0;
+/// Somewhat under the true figure, so that refused and cancelled effects never stop the apps.
+const PARTS_PER_EFFECT: f64 = 1.17;
+
 fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
     std::env::var(name).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
@@ -189,7 +194,8 @@ impl<'a> Plan<'a> {
             for turn in 0..turns + turns.div_ceil(50) {
                 let slowest = || shares.iter().map(Cell::get).fold(f64::INFINITY, f64::min);
                 let at = turn as f64 / turns as f64;
-                keep_step(|| at <= slowest() + 0.15 && at <= delivered() + 0.15, providers).await;
+                let is_queue_short = || at <= delivered() / PARTS_PER_EFFECT + MOST_BACKLOG / self.effects as f64;
+                keep_step(|| at <= slowest() + 0.15 && at <= delivered() + 0.15 && is_queue_short(), providers).await;
                 app.commit_a_turn().await;
             }
             app
