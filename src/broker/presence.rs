@@ -13,14 +13,17 @@ use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Connection};
 use tokio::sync::{OnceCell, watch};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::Amqp;
 use crate::effect::fingerprint;
 
 /// Long enough for running processes to follow a failover, which changes the database's identity.
-const SECOND_CHECK: Duration = Duration::from_secs(6);
+/// One that is frozen or cut off cannot follow, and counts as another install's until the broker misses its heartbeats.
+const PATIENCE: Duration = Duration::from_secs(30);
+const CHECK_AGAIN: Duration = Duration::from_secs(2);
+const SHOW_AGAIN: Duration = Duration::from_secs(6);
 const CHECK_EVERY: Duration = Duration::from_secs(30);
 /// The broker deletes the two queues once nobody has used them for this long.
 const EXPIRES_MS: i32 = 60_000;
@@ -56,8 +59,8 @@ impl Presence {
     /// Fails if another install is there. A broker that cannot tell keeps nobody out.
     async fn ensure_alone(&self, connection: &Connection) -> Result<()> {
         self.identity.clone().wait_for(Option::is_some).await?;
-        for wait in [Duration::ZERO, SECOND_CHECK] {
-            sleep(wait).await;
+        let began = Instant::now();
+        while began.elapsed() < PATIENCE {
             let Some(identity) = self.identity.borrow().clone() else { return Ok(()) };
             let channel = connection.create_channel().await?;
             let has_others = self.has_others(&channel, &identity).await;
@@ -65,6 +68,8 @@ impl Presence {
             if !matches!(has_others, Ok(true)) {
                 return Ok(());
             }
+            tracing::warn!("the queues seem to be in use by another database; checking again");
+            sleep(CHECK_AGAIN).await;
         }
         Err(AnotherInstall(self.amqp.prefix.clone()).into())
     }
@@ -81,7 +86,7 @@ impl Presence {
                 {
                     tracing::debug!("cannot show the broker which database this is: {error}");
                 }
-                sleep(SECOND_CHECK).await;
+                sleep(SHOW_AGAIN).await;
             };
             tokio::select! {
                 () = show => {}

@@ -110,3 +110,19 @@ async fn a_process_that_loses_postgres_in_a_check_at_its_start_carries_on() {
         process.terminate().await.ok();
     }
 }
+
+#[tokio::test]
+async fn a_frozen_worker_that_looks_like_another_installs_keeps_no_new_one_out() {
+    let rig = Rig::new(&Receiver::start().await.destination("crm", "0s")).await;
+    let mut frozen = rig.spawn("worker");
+    until("the worker to show itself", async || rig.broker.queue("processes").await["consumers"] == 1).await;
+    frozen.signal("STOP");
+    // It stays in the queue that all installs share, and is gone from its own database's.
+    let (queues, prefix) = (rig.broker.get("queues?disable_stats=true").await, format!("{}.", rig.name));
+    let mut names = queues.as_array().unwrap().iter().filter_map(|queue| queue["name"].as_str()?.strip_prefix(&prefix));
+    rig.broker.delete(names.find(|name| name.starts_with("processes.")).unwrap()).await;
+
+    let worker = rig.spawn("worker");
+    worker.until_logged("checking again").await;
+    worker.until_logged("worker is ready").await;
+}
