@@ -108,8 +108,7 @@ async fn with_the_claim_taken_out_the_checker_reports_duplicates() {
     ))
     .await;
 
-    // Without claims, no failure is recorded, so the hostile tenant's effects would be sent for ever.
-    let mut plan = Plan { has_hostile_tenant: false, ..Plan::new(1000, 1000) };
+    let mut plan = Plan::new(1000, 1000);
     plan.add(nodes(&rig, "worker", 3).await, &[(Sigkill, 3)]);
     plan.add(nodes(&rig, "relay", 1).await, &[]);
     plan.add(vec![Victim::Providers(&providers)], &[(Provider(HangsUpAfterTaking), 12)]);
@@ -145,7 +144,6 @@ struct Plan<'a> {
     faults: usize,
     dice: Rng,
     hands: Vec<(Victim<'a>, Vec<Fault>)>,
-    has_hostile_tenant: bool,
 }
 
 impl<'a> Plan<'a> {
@@ -153,7 +151,7 @@ impl<'a> Plan<'a> {
     fn new(effects: usize, faults: usize) -> Self {
         let seed = setting("FAULTS_SEED").unwrap_or(1);
         println!("FAULTS_SEED={seed}");
-        Self { effects, faults, dice: Rng::with_seed(seed), hands: Vec::new(), has_hostile_tenant: true }
+        Self { effects, faults, dice: Rng::with_seed(seed), hands: Vec::new() }
     }
 
     /// Shuffles a deck, and deals it to the victims.
@@ -212,7 +210,7 @@ impl<'a> Plan<'a> {
         };
         let (apps, under_fire) = tokio::select! {
             ended = others_end => ended,
-            never = hostile::run(rig), if self.has_hostile_tenant => match never {},
+            never = hostile::run(rig) => match never {},
         };
         hostile::leave(rig).await;
         let stormed = began.elapsed();
