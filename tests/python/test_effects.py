@@ -116,6 +116,30 @@ def test_more_threads_wait_than_the_pool_has_connections(outbox: Outbox, pool: P
         assert [one and (one.key, one.state) for one in waits] == [(one.key, "cancelled") for one in answers]
 
 
+def test_first_looks_share_a_statement_and_a_wrong_tenant_concerns_only_its_own_waiter(
+    outbox: Outbox, sendonce_url: str, owner: Connection
+) -> None:
+    effects = (Effect("t", str(n), "webhook", Json(n)) for n in range(200))
+    keys = [answer.key for answer in sendonce.enqueue_many(owner, effects, tenant="acme")]
+    value(owner, CANCEL_ALL)
+    statements: list[object] = []
+
+    async def count_statements(db: "asyncpg.Connection[asyncpg.Record]") -> None:
+        db.add_query_logger(lambda query: statements.append(query) if "sendonce.progress" in query.query else None)
+
+    async def test() -> None:
+        async with asyncpg.create_pool(sendonce_url, min_size=1, max_size=1, init=count_statements) as pool:
+            stranger, nobody = (asyncio.create_task(aio.wait(pool, keys[0], tenant=name)) for name in ("zeta", None))
+            found = await asyncio.gather(*(aio.wait(pool, key, tenant="acme") for key in keys))
+            assert [one and one.key for one in found] == keys
+            assert await stranger is None
+            with pytest.raises(Invalid, match="no tenant is set"):
+                await nobody
+
+    asyncio.run(test())
+    assert len(statements) == 3
+
+
 def test_tasks_wait_together_and_outlive_a_lost_connection(
     outbox: Outbox, sendonce_url: str, owner: Connection
 ) -> None:

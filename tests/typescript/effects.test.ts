@@ -111,3 +111,26 @@ test("waiters share their statements, and outlive one that fails", async () => {
   );
   assert.ok(looks < 100, `${String(looks)} looks`);
 });
+
+test("first looks share a statement, and a wrong tenant or key concerns only its own waiter", async () => {
+  let statements = 0;
+  const counted: Adapter = {
+    source: {},
+    isPool: true,
+    async execute({ texts, values }) {
+      statements++;
+      const text = texts.reduce((before, after, index) => `${before}$${String(index)}${after}`);
+      return (await pool.query<object>(text, values)).rows;
+    },
+  };
+  const effects = Array.from({ length: 200 }, (_, n) => effect(String(n)));
+  const keys = (await enqueueMany(pool, effects)).map(({ key }) => key);
+  await value("select count(sendonce.cancel(key)) from sendonce.set_tenant('acme'), sendonce.all_effects");
+  const look = async (key: string, tenant?: string) => (await wait(counted, key, { tenant }))?.key ?? null;
+  const odd = [look(keys[0], "zeta"), look(keys[0]), look("x", "acme"), look(keys[0].toUpperCase(), "acme")];
+  const [found, others] = await Promise.all([
+    Promise.all(keys.map((key) => look(key, "acme"))),
+    Promise.all(odd.map((one) => one.catch(() => "refused"))),
+  ]);
+  assert.deepEqual([found, others, statements], [keys, [null, "refused", "refused", keys[0]], 5]);
+});

@@ -11,6 +11,8 @@ const LONGEST_PAUSE_MS = 500;
 const REST = 4;
 /** Node takes a longer delay for 1 ms. */
 const LONGEST_TIMER_MS = 2 ** 31 - 1;
+/** A key as Postgres writes it. */
+const KEY = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
 
 /** Where an effect stood when a wait was over. */
 export interface Progress {
@@ -40,12 +42,12 @@ export async function wait(
   { tenant, timeoutMs = 30_000 }: { tenant?: string; timeoutMs?: number } = {},
 ): Promise<Progress | null> {
   const db = pooled(pool);
-  const look = async () => (await progress(db, [{ key, tenant }], sql`true`))[0] ?? null;
-  const first = await look();
-  if (!first || first.ended) return first;
   const watcher = watchers.get(db.source) ?? new Watcher(db);
   watchers.set(db.source, watcher);
-  return (await watcher.ending({ key: first.key, tenant }, timeoutMs)) ?? look();
+  const first = await watcher.find({ key, tenant });
+  if (!first || first.ended) return first;
+  const wanted = { key: first.key, tenant };
+  return (await watcher.ending(wanted, timeoutMs)) ?? watcher.find(wanted);
 }
 
 function progress(db: Adapter, wanted: Wanted[], condition = sql`r.ended`): Promise<Progress[]> {
@@ -58,6 +60,8 @@ function progress(db: Adapter, wanted: Wanted[], condition = sql`r.ended`): Prom
 class Watcher {
   readonly #db: Adapter;
   readonly #waiting = new Map<Wanted, (ended?: Progress) => void>();
+  /** By tenant, until the statement is made. */
+  readonly #finding = new Map<Wanted["tenant"], { all: Wanted[]; found: Promise<Map<string, Progress>> }>();
   #newest = 0;
   #looked = 0;
   #rested = 0;
@@ -66,6 +70,22 @@ class Watcher {
 
   constructor(db: Adapter) {
     this.#db = db;
+  }
+
+  /** Those who ask at the same moment share a statement, unless one's tenant or key could make it fail for another. */
+  async find(wanted: Wanted): Promise<Progress | null> {
+    if (!KEY.test(wanted.key)) return (await progress(this.#db, [wanted], sql`true`))[0] ?? null;
+    let shared = this.#finding.get(wanted.tenant);
+    if (!shared) {
+      const all: Wanted[] = [];
+      const found = Promise.resolve().then(async () => {
+        this.#finding.delete(wanted.tenant);
+        return new Map((await progress(this.#db, all, sql`true`)).map((one) => [one.key, one]));
+      });
+      this.#finding.set(wanted.tenant, (shared = { all, found }));
+    }
+    shared.all.push(wanted);
+    return (await shared.found).get(wanted.key) ?? null;
   }
 
   /** Gives nothing if the time runs out. */

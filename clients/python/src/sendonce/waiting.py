@@ -82,6 +82,8 @@ class Waiters(Generic[Future]):
 _threads: dict[int, Waiters[concurrent.futures.Future[Progress]]] = {}
 _tasks: dict[int, tuple[Waiters[asyncio.Future[Progress]], asyncio.Event, asyncio.Task[None]]] = {}
 _arrival = threading.Condition()
+# By the pool's identity and the tenant, until the statement is made.
+_looks: dict[tuple[int, str | None], tuple[list[UUID], asyncio.Task[dict[UUID, Progress]]]] = {}
 
 
 def wait(pool: Pool, key: UUID | str, *, tenant: str | None = None, timeout: float = 30) -> Progress | None:
@@ -140,8 +142,7 @@ async def wait_async(
     Gives None if the tenant has no such key, as is the case until the transaction that enqueues it has committed.
     """
     require_pool(pool, ASYNC_POOLS)
-    look = progress([(UUID(str(key)), tenant)], only_ended=False)
-    first = next(iter(await run_async(pool, look)), None)
+    first = await _look_async(pool, UUID(str(key)), tenant)
     if first is None or first.ended:
         return first
     if id(pool) not in _tasks:
@@ -156,7 +157,24 @@ async def wait_async(
             return await asyncio.wait_for(future, timeout)
     finally:
         del waiters.waiting[future]
-    return (await run_async(pool, look))[0]
+    return await _look_async(pool, first.key, tenant)
+
+
+async def _look_async(pool: AsyncPool, key: UUID, tenant: str | None) -> Progress | None:
+    """Tasks that ask at the same moment share a statement. It is for one tenant, since a wrong one makes it fail."""
+    group = id(pool), tenant
+
+    async def look() -> dict[UUID, Progress]:
+        await asyncio.sleep(0)
+        keys, _ = _looks.pop(group)
+        found = await run_async(pool, progress([(key, tenant) for key in keys], only_ended=False))
+        return {one.key: one for one in found}
+
+    if group not in _looks or _looks[group][1].done():
+        _looks[group] = [], asyncio.create_task(look())
+    keys, task = _looks[group]
+    keys.append(key)
+    return (await asyncio.shield(task)).get(key)
 
 
 async def _watch_async(pool: AsyncPool) -> None:
