@@ -1,5 +1,6 @@
 //! Many callers, one statement: each batch takes the questions that have piled up since the last.
 
+use futures_util::FutureExt;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
@@ -11,11 +12,11 @@ pub fn channel<Q, A>() -> (Batcher<Q, A>, Batches<Q, A>) {
 pub struct Batcher<Q, A>(mpsc::UnboundedSender<(Q, oneshot::Sender<A>)>);
 
 impl<Q, A> Batcher<Q, A> {
-    /// `None` if the batch had no answer to this question.
-    pub async fn ask(&self, question: Q) -> Option<A> {
+    /// Asks at once, before it is awaited. `None` if the batch had no answer to this question.
+    pub fn ask(&self, question: Q) -> impl Future<Output = Option<A>> + use<Q, A> {
         let (reply, answer) = oneshot::channel();
-        self.0.send((question, reply)).ok()?;
-        answer.await.ok()
+        self.0.send((question, reply)).ok();
+        answer.map(Result::ok)
     }
 }
 

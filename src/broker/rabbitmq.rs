@@ -27,6 +27,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const HEARTBEAT_SECONDS: u16 = 5;
 /// Deliveries are acknowledged on arrival. This is how many a frozen consumer can swallow.
 const PREFETCH: u16 = 2;
+const TRANSIENT: u8 = 1;
+const PERSISTENT: u8 = 2;
 const DEAD: &str = "dead";
 const DEAD_LENGTH: i32 = 10_000;
 const STATUS: &str = "status";
@@ -191,17 +193,26 @@ pub struct Publisher {
 struct Letters {
     queue: String,
     bodies: Vec<Vec<u8>>,
-    again: bool,
+    purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Hint,
+    /// A hint that may have been lost. It goes only if the queue has drained.
+    HintAgain,
+    /// For people or other programs to read.
+    Notice,
 }
 
 impl Publisher {
     pub fn publish<'a>(&self, kind: &str, messages: impl Iterator<Item = &'a [Hint]>, again: bool) {
         let body = |effects| Body { relay: self.name.clone(), published_at: Utc::now(), effects };
-        self.post(kind, messages.map(body), again);
+        self.post(kind, messages.map(body), if again { Purpose::HintAgain } else { Purpose::Hint });
     }
 
     pub fn publish_dead<T: Serialize>(&self, endings: impl Iterator<Item = T>) {
-        self.post(DEAD, endings, false);
+        self.post(DEAD, endings, Purpose::Notice);
     }
 
     pub fn status_queue(&self) -> StatusQueue {
@@ -220,11 +231,11 @@ impl Publisher {
         self.connection.status().blocked()
     }
 
-    fn post<T: Serialize>(&self, kind: &str, bodies: impl Iterator<Item = T>, again: bool) {
+    fn post<T: Serialize>(&self, kind: &str, bodies: impl Iterator<Item = T>, purpose: Purpose) {
         let bodies: Vec<_> = bodies.filter_map(|body| serde_json::to_vec(&body).ok()).collect();
         if !bodies.is_empty() {
             // If there is no room, the hints stay unclaimed and are published again.
-            self.outbox.try_send(Letters { queue: self.broker.queue(kind), bodies, again }).ok();
+            self.outbox.try_send(Letters { queue: self.broker.queue(kind), bodies, purpose }).ok();
         }
     }
 }
@@ -238,7 +249,7 @@ pub struct StatusQueue {
 impl StatusQueue {
     pub fn replace(&self, status: &impl Serialize) {
         let bodies = serde_json::to_vec_pretty(status).into_iter().collect();
-        self.outbox.try_send(Letters { queue: self.queue.clone(), bodies, again: false }).ok();
+        self.outbox.try_send(Letters { queue: self.queue.clone(), bodies, purpose: Purpose::Notice }).ok();
     }
 }
 
@@ -246,12 +257,14 @@ async fn pump(channel: Channel, mut outbox: mpsc::Receiver<Letters>) -> Result<(
     let mut confirms = FuturesUnordered::new();
     loop {
         tokio::select! {
-            Some(Letters { queue, bodies, again }) = outbox.recv() => {
-                if again && !is_drained(&channel, &queue).await? {
+            Some(Letters { queue, bodies, purpose }) = outbox.recv() => {
+                if purpose == Purpose::HintAgain && !is_drained(&channel, &queue).await? {
                     continue;
                 }
                 let options = BasicPublishOptions { mandatory: true, ..Default::default() };
-                let properties = BasicProperties::default().with_content_type("application/json".into()).with_delivery_mode(2);
+                // Hints need not outlive the broker, since a relay that connects anew publishes them all again.
+                let mode = if purpose == Purpose::Notice { PERSISTENT } else { TRANSIENT };
+                let properties = BasicProperties::default().with_content_type("application/json".into()).with_delivery_mode(mode);
                 let publish = |body| channel.basic_publish("".into(), queue.as_str().into(), options, body, properties.clone());
                 confirms.extend(futures_util::future::try_join_all(bodies.iter().map(Vec::as_slice).map(publish)).await?);
             }

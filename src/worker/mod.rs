@@ -144,21 +144,19 @@ impl Shared {
         let arrived_at = Instant::now();
         let opening = self.outlets.find(hint.destination, hint.revision, arrived_at);
         let outlet = self.outlets.open(&opening, hint.destination).await?;
-        let load = async || Some((Instant::now(), self.store.load(hint).await?));
+        let load = || (Instant::now(), self.store.load(hint));
 
         let large = self.budget.large_message(&hint).await?;
         let read_ahead = self.budget.read_ahead(&hint);
-        let loaded = if read_ahead.is_some() { Some(load().await?) } else { None };
+        let loading = read_ahead.is_some().then(load);
         let slot = outlet.slot(&hint).await?;
         let send = self.budget.send(&hint, outlet.is_own).await?;
         drop(read_ahead);
         if outlet.has_closed(&hint, arrived_at) {
             return None;
         }
-        let (read_at, effect) = match loaded {
-            Some(loaded) => loaded,
-            None => Box::pin(load()).await?,
-        };
+        let (read_at, loading) = loading.unwrap_or_else(load);
+        let effect = loading.await?;
 
         let _covered = self.store.blocks.cover(hint.id);
         let plain = effect.plain;
@@ -169,7 +167,7 @@ impl Shared {
         // A failure keeps its slot until it is recorded, since it may close the destination to the next in line.
         let _slot = (!record.went_well()).then_some(slot);
         let name = outlet.destination.as_ref().map_or("", |destination| &destination.name);
-        if record::record(&self.store, name, record, plain).await {
+        if record::record(&self.store, name, record, plain, arrived_at).await {
             let concerns_all = matches!(signal, Some(Signal::Broken | Signal::Wait));
             outlet.close((!concerns_all).then_some(hint.share));
         }

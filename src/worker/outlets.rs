@@ -220,6 +220,8 @@ fn drop_idle(open: &mut FxHashMap<i32, Open>, now: Instant) {
 
 /// Reads destinations many at a time, until the outlets are dropped.
 async fn read_stored(mut session: Session, mut wanted: Batches<i32, Arc<Stored>>) {
+    // This connects, which the first effect would otherwise wait for.
+    db::destinations::by_ids(&mut session, &[]).await.ok();
     while let Some((ids, replies)) = wanted.next(256).await {
         let found = db::destinations::by_ids(&mut session, &ids).await.unwrap_or_default();
         let found: FxHashMap<_, _> = found.into_iter().map(|stored| (stored.id, Arc::new(stored))).collect();

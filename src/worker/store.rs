@@ -1,7 +1,7 @@
 //! The database as one effect sees it. Behind each call is a loop that batches, on a connection of its own.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::watch;
@@ -24,10 +24,12 @@ const LARGE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Rows in one statement.
 const MOST: usize = 1024;
 const RECORDS_AT_ONCE: usize = 128;
-/// A statement costs Postgres as much as dozens of rows do, and no send waits for `record_sent`. So after a batch of
-/// this many rows it takes a `BREATHER`, in which more pile up.
-const CROWD: usize = 64;
+/// A statement costs Postgres as much as dozens of rows do, and its commit holds up the next claim's. So `record_sent`
+/// takes a `BREATHER`, in which more rows pile up, after a batch with a `CROWD` of effects that had been in the worker
+/// for `LONG`. Those come from a backlog, whose next effects are here already and wait for no record.
+const CROWD: usize = 4;
 const BREATHER: Duration = Duration::from_millis(6);
+const LONG: Duration = Duration::from_millis(24);
 const RECORD_AGAIN: Duration = Duration::from_millis(100);
 
 pub struct Store {
@@ -36,7 +38,8 @@ pub struct Store {
     small: Batcher<Hint, Result<Loaded, Rejected>>,
     large: Batcher<Hint, Result<Loaded, Rejected>>,
     claims: Batcher<ClaimRequest, Result<i64, Rejected>>,
-    first_tries: Batcher<Arc<AttemptRecord>, ()>,
+    /// Each with the time when its hint arrived.
+    first_tries: Batcher<(Arc<AttemptRecord>, Instant), ()>,
     records: Batcher<Arc<AttemptRecord>, Result<Recorded, Rejected>>,
     reachable: watch::Receiver<bool>,
 }
@@ -48,7 +51,7 @@ impl Store {
         let (reached, reachable) = watch::channel(false);
         let blocks = Blocks::default();
         Self {
-            small: start(loops, |batches| serve(session(TIMEOUT), batches, MOST, attempts::load)),
+            small: start(loops, |batches| load(session(TIMEOUT), batches)),
             large: start(loops, |batches| serve(session(LARGE_TIMEOUT), batches, 4, attempts::load)),
             claims: start(loops, |batches| {
                 lease::keep(session(TIMEOUT), name.into(), blocks.clone(), batches, reached)
@@ -64,10 +67,14 @@ impl Store {
         self.reachable.clone().wait_for(|reachable| *reachable).await.ok();
     }
 
-    /// `None` if the hint is stale or the database is away. Either way the relay sees to it.
-    pub async fn load(&self, hint: Hint) -> Option<Loaded> {
-        let loads = if hint.size > LARGE { &self.large } else { &self.small };
-        self.unless_rejected(hint, loads.ask(hint).await?).await
+    /// Begins at once, before it is awaited. `None` if the hint is stale or the database is away. Either way the relay
+    /// sees to it.
+    pub fn load(&self, hint: Hint) -> impl Future<Output = Option<Loaded>> {
+        let answer = if hint.size > LARGE { &self.large } else { &self.small }.ask(hint);
+        async move {
+            let answer = answer.await?;
+            self.unless_rejected(hint, answer).await
+        }
     }
 
     /// The token of a claim that is known to have committed. Must not be dropped: the claim would stay held.
@@ -76,8 +83,8 @@ impl Store {
     }
 
     /// Records a first try that sent every part, and gives whether it could. If not, call [`Self::record`].
-    pub async fn record_sent(&self, sent: Arc<AttemptRecord>) -> bool {
-        self.first_tries.ask(sent).await.is_some()
+    pub async fn record_sent(&self, sent: Arc<AttemptRecord>, arrived_at: Instant) -> bool {
+        self.first_tries.ask((sent, arrived_at)).await.is_some()
     }
 
     /// Keeps the record until the database has it. Gives the effect's state, whether its destination has closed, and
@@ -134,9 +141,18 @@ async fn serve<Q, A>(
     }
 }
 
-async fn record_sent(mut session: Session, mut batches: Batches<Arc<AttemptRecord>, ()>) {
+/// Connecting and planning take as long as dozens of effects do, so an empty batch does both before the first comes.
+async fn load(mut session: Session, batches: Batches<Hint, Result<Loaded, Rejected>>) {
+    attempts::load(&mut session, &[]).await.ok();
+    serve(session, batches, MOST, attempts::load).await;
+}
+
+async fn record_sent(mut session: Session, mut batches: Batches<(Arc<AttemptRecord>, Instant), ()>) {
     let mut reconnect = Reconnect::default();
-    while let Some((sent, replies)) = batches.next(MOST).await {
+    while let Some((batch, replies)) = batches.next(MOST).await {
+        let (sent, arrivals): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+        let now = Instant::now();
+        let from_backlog = arrivals.iter().filter(|arrived_at| now >= **arrived_at + LONG).count();
         match attempts::record_sent(&mut session, &sent).await {
             Ok(ended) => {
                 for (reply, _) in replies.into_iter().zip(ended).filter(|(_, ended)| *ended) {
@@ -145,7 +161,7 @@ async fn record_sent(mut session: Session, mut batches: Batches<Arc<AttemptRecor
             }
             Err(error) => reconnect.after(&error).await,
         }
-        if (CROWD..MOST).contains(&sent.len()) {
+        if from_backlog >= CROWD && sent.len() < MOST {
             tokio::time::sleep(BREATHER).await;
         }
     }

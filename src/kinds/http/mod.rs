@@ -91,8 +91,7 @@ impl Client {
         let route = Route::new(url, access)?;
         let authority = &url[Position::BeforeHost..Position::AfterPort];
         let origin = if route.is_forwarded() { format!("http://{authority}") } else { String::new() };
-        // With room for a request's own.
-        let mut headers = HeaderMap::with_capacity(8);
+        let mut headers = HeaderMap::new();
         headers.insert(HOST, authority.try_into()?);
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(USER_AGENT, HeaderValue::from_static(concat!("sendonce/", env!("CARGO_PKG_VERSION"))));
@@ -142,7 +141,7 @@ impl Client {
 
     /// Begins a JSON request to `path` below the destination's `url`.
     pub fn request(&self, method: Method, path: &str) -> Request {
-        Request::new(method, request::target(&self.origin, &[&self.base, path].concat()), self.headers.clone())
+        Request::new(method, request::target(&self.origin, &[&self.base, path].concat()), &self.headers)
     }
 
     /// Begins a JSON request to `PATH?QUERY` below the destination's `url`, whose own query goes first.
@@ -152,12 +151,12 @@ impl Client {
         let path = if path.is_empty() { self.url.path().into() } else { [&self.base, path].concat() };
         let query: Vec<_> = self.url.query().into_iter().chain([query]).filter(|it| !it.is_empty()).collect();
         let target = if query.is_empty() { path } else { format!("{path}?{}", query.join("&")) };
-        Request::new(method, request::target(&self.origin, &target), self.headers.clone())
+        Request::new(method, request::target(&self.origin, &target), &self.headers)
     }
 
     /// Begins a JSON request to the destination's `url` itself, with its query.
     pub fn request_to_url(&self, method: Method) -> Request {
-        Request::new(method, self.target.clone(), self.headers.clone())
+        Request::new(method, self.target.clone(), &self.headers)
     }
 
     /// Connects, and leaves the write to the barrier. `read` says what the reply means.

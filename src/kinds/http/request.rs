@@ -15,7 +15,10 @@ pub struct Request {
 }
 
 impl Request {
-    pub(super) fn new(method: Method, target: Option<Uri>, headers: HeaderMap) -> Self {
+    pub(super) fn new(method: Method, target: Option<Uri>, common: &HeaderMap) -> Self {
+        // A clone would have no room for the request's own, and would grow twice.
+        let mut headers = HeaderMap::with_capacity(common.len() + 5);
+        headers.extend(common.iter().map(|(name, value)| (name.clone(), value.clone())));
         Self { method, target, headers, keep: None }
     }
 
@@ -71,7 +74,7 @@ mod tests {
     #[test]
     fn no_text_can_end_its_line() {
         let is_formed = |path, value| {
-            let request = Request::new(Method::POST, target("", path), HeaderMap::new());
+            let request = Request::new(Method::POST, target("", path), &HeaderMap::new());
             request.header("X-Id", value).finish(Bytes::new()).is_some()
         };
         assert!(is_formed("/a?b", "1 2"));
