@@ -4,6 +4,10 @@
 -- as a probe. The destination has a breaker too, which makes everybody wait. That one opens only on what no message
 -- can cause, or when several tenants' sends get no answer. Other failures only make the destination show as down.
 
+-- Whether a tenant serves a wait that the receiver asked for. Sends that were in flight neither end nor shorten it.
+create or replace function sendonce.is_told_to_wait(b sendonce.breakers, at timestamptz) returns boolean
+language sql immutable return (b.probe_delay is null and b.wait_until > at) is true;
+
 -- Both breakers after one attempt that sent nothing. It is pure, and is told the time.
 --
 -- `signal` is the worker's `Signal`. `is_first` says that the effect has not failed before: if it has, the fault may
@@ -42,7 +46,7 @@ begin
         -- Where nothing has worked for anybody, three failures are enough to hold one more tenant.
         b.strikes := least(b.strikes + greatest(weight, case when d.down_since is not null then 34 end), 100);
         b.error := reason;
-        if b.strikes = 100 and (is_first or b.down_since is null) then
+        if b.strikes = 100 and (is_first or b.down_since is null) and not sendonce.is_told_to_wait(b, at) then
             b.down_since := coalesce(b.down_since, at);
             -- A probe that ends in doubt costs an effect, so those become rare.
             b.probe_delay := sendonce.next_delay(b.probe_delay, b.wait_until <= at,
@@ -87,6 +91,7 @@ begin
         from (select distinct * from unnest(ids, tenants)) sent (destination, tenant), lateral (
             select b.destination, b.tenant from sendonce.breakers b join sendonce.destinations d on d.id = b.destination
             where b.destination = sent.destination and b.tenant = sent.tenant and b.strikes > 0
+              and not sendonce.is_told_to_wait(b, now())
             for no key update of d, b skip locked) b;
     end if;
 end $$;

@@ -235,6 +235,24 @@ async fn a_receiver_that_asks_one_tenant_to_wait_serves_the_others() {
 }
 
 #[tokio::test]
+async fn sends_that_were_in_flight_do_not_end_a_tenants_wait() {
+    let (rig, hook) = install("").await;
+    let _sendonce = rig.spawn("run");
+    rig.send_one("crm").await;
+    rig.until_sql("select count(*) from sendonce.totals", "1").await;
+    let limited = Reply::status(429).header("retry-after", "3600");
+    hook.script([Reply::status(200).held(), Reply::status(500).held(), limited]);
+    for requests in 2..=4 {
+        rig.enqueue(effect("crm", json!({})).with("tenant", "globex")).await;
+        hook.until_requests(requests).await;
+    }
+    rig.until_sql(HELD, "globex").await;
+    hook.release();
+    rig.until_sql("select count(*) || ' ' || count(claim) from sendonce.queue", "2 0").await;
+    assert_eq!(rig.sql("select wait_until > now() + '50 minutes' from sendonce.breakers").await, "t");
+}
+
+#[tokio::test]
 async fn a_held_tenant_goes_on_although_its_probe_was_cancelled_while_everybody_waited() {
     let (rig, hook) = install("").await;
     let denied = rig.enqueue(answered(401)).await;
