@@ -30,6 +30,13 @@ create or replace function sendonce.split(attempt jsonb) returns jsonb language 
     from jsonb_array_elements_text(coalesce(attempt -> 'pieces', attempt -> 'names')) with ordinality p (name, n)
 $$;
 
+-- The payload of the first piece that is still to be sent.
+create or replace function sendonce.next_piece(pieces text[], parts jsonb) returns text language plpgsql immutable as $$
+begin
+    return pieces[(select n from jsonb_array_elements(parts) with ordinality p (part, n)
+                   where part ->> 'state' in ('pending', 'checking') limit 1)];
+end $$;
+
 -- Whether these parts are pieces, which go one after another, rather than recipients. No address looks like this.
 create or replace function sendonce.in_order(parts jsonb) returns boolean language sql immutable parallel safe
 return coalesce(parts -> 0 ->> 'name' = sendonce.piece_name(1), false);

@@ -42,7 +42,7 @@ impl Plan {
             plan.parcel.message = message.json.clone();
         }
         let suppressed = effect.suppressed;
-        let packed = match (effect.change, effect.pieces) {
+        let packed = match (effect.change, effect.piece) {
             (None, None) if destination.kind.family == Family::Mail && (stored.len() > 1 || !suppressed.is_empty()) => {
                 Box::pin(suppression::pack_mail(&mut plan, renderer, message, &stored, &suppressed)).await
             }
@@ -50,7 +50,10 @@ impl Plan {
             (Some(change), _) => {
                 Box::pin(change::pack(&mut plan, renderer, change.0, message)).await.map(|parts| stored = parts)
             }
-            (None, Some(pieces)) => plan.pack(hint, Rendered::Pieces(pieces), &stored),
+            (None, Some(piece)) => {
+                plan.pack_piece(hint, open_parts(&stored).next(), piece);
+                Ok(())
+            }
             (None, None) => renderer.render(message).await.and_then(|split| plan.pack(hint, split, &stored)),
         };
         if let Err(reason) = packed {
@@ -131,13 +134,9 @@ impl Plan {
                 return Err("a piece holds NUL".into());
             }
             Rendered::Pieces(mut pieces) => {
-                self.parts.truncate(1);
-                let next = self.parts.first().copied().unwrap_or_default();
-                if splits {
-                    self.attempt.pieces = Some(pieces.clone());
-                }
-                (self.parcel.key, self.parcel.payload) =
-                    (piece_key(hint.key, next), Bytes::from(pieces.swap_remove(next)));
+                let next = self.parts.first().copied();
+                self.attempt.pieces = splits.then(|| pieces.clone());
+                self.pack_piece(hint, next, pieces.swap_remove(next.unwrap_or_default()));
             }
             Rendered::Recipients { from, addresses, payload } => {
                 self.parcel.recipients = self.parts.iter().map(|part| addresses[*part].clone()).collect();
@@ -146,6 +145,11 @@ impl Plan {
             }
         }
         Ok(())
+    }
+
+    fn pack_piece(&mut self, hint: &Hint, part: Option<usize>, payload: String) {
+        self.parts = part.into_iter().collect();
+        (self.parcel.key, self.parcel.payload) = (piece_key(hint.key, part.unwrap_or_default()), Bytes::from(payload));
     }
 
     /// Tries to settle an `unknown` earlier attempt by a look-up, or to make its repeat safe by the provider's dedupe

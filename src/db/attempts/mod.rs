@@ -21,8 +21,10 @@ pub use suppressed::Suppressed;
 /// An effect that was still waiting, at the hint's version, when it was read.
 pub struct Loaded {
     place: i32,
+    /// Only its recipients, if it is large and `piece` is all that the attempt needs.
     pub message: String,
-    pub pieces: Option<Vec<String>>,
+    /// The next of its stored pieces.
+    pub piece: Option<String>,
     pub parts: Option<Json<Vec<Part>>>,
     pub created_at: DateTime<Utc>,
     /// If it was put off, until when.
@@ -45,7 +47,7 @@ impl FromRow<'_, PgRow> for Loaded {
         Ok(Self {
             place: row.next()?,
             message: row.next()?,
-            pieces: row.next()?,
+            piece: row.next()?,
             parts: row.next()?,
             created_at: row.next()?,
             send_at: row.next()?,
@@ -100,8 +102,9 @@ pub async fn load(session: &mut Session, hints: &[Hint]) -> Result<Vec<(usize, L
     // `offset 0` and `limit 1` keep the planner from merging the subqueries into a join of its own choosing. That
     // leaves one pass over the queue's index, and one lookup in the ledger for each row.
     let statement = sqlx::query(
-        "select q.at, case when q.blocked is null then l.message else sendonce.resolve_message(q.id, l.message) end,
-                l.pieces, q.parts, l.created_at, l.send_at, l.traceparent, now(),
+        "select q.at, case when q.blocked is not null then sendonce.resolve_message(q.id, l.message)
+                           when l.piece not like 'file %' then sendonce.head(l.message)::text else l.message end,
+                l.piece, q.parts, l.created_at, l.send_at, l.traceparent, now(),
                 q.attempts = 0 and q.parts is null and q.draft is null and l.report_to is null,
                 case when q.blocked is not null then sendonce.describe_change(q.id) end,
                 exists (select from sendonce.suppressed) and (
@@ -110,8 +113,9 @@ pub async fn load(session: &mut Session, hints: &[Hint]) -> Result<Vec<(usize, L
          from (select id, version, key, destination, tenant, parts, attempts, blocked, draft,
                       width_bucket(id, $1::int8[]) as at
                from sendonce.queue where id = any ($1) and claim is null and blocked is not true offset 0) q,
-         lateral (select message, pieces, created_at, send_at, traceparent, report_to from sendonce.ledger
-                  where tenant = q.tenant and id = q.id and message is not null limit 1) l
+         lateral (select message, created_at, send_at, traceparent, report_to,
+                         case when pieces is not null then sendonce.next_piece(pieces, q.parts) end as piece
+                  from sendonce.ledger where tenant = q.tenant and id = q.id and message is not null limit 1) l
          where q.version = ($2::int4[])[q.at] and q.key = ($3::uuid[])[q.at] and q.destination = ($4::int4[])[q.at]",
     )
     .bind(batch.column(|hint| hint.id))

@@ -12,6 +12,7 @@ use crate::kinds::{Action, Parcel, explain};
 /// Kept low, since the whole message is loaded again for each file.
 const FILES_LIMIT: usize = 20;
 /// What a file's piece begins with. The attachment's place and a space follow, and then the kind's payload.
+/// The statement that loads an effect knows it too.
 const FILE: &str = "file ";
 
 /// An attachment, ready to upload.

@@ -84,3 +84,24 @@ async fn a_refused_piece_stops_the_text_and_retry_sends_only_the_rest() {
     assert_eq!(delivered.remove(1), "bye");
     assert!(delivered.concat() == text);
 }
+
+#[tokio::test]
+async fn a_large_text_goes_piece_by_piece_until_its_reader_is_suppressed() {
+    let text = long_text(60_000);
+    let (mock, rig, key) = start::<Telegram>(&text, error::<Telegram>(Meaning::Refused)).await;
+    let _sendonce = rig.spawn("run");
+    rig.until_drained().await;
+    let reader = rig.sql("select message::jsonb ->> 'to' from sendonce.ledger limit 1").await;
+
+    rig.run(&format!("suppress --tenant acme -- {reader}")).await.ok();
+    act(&rig, &key, "retry").await;
+    assert!(rig.until_state(&key, "failed").await["error"].as_str().unwrap().contains("is suppressed"));
+    assert_eq!(mock.delivered().len(), 2);
+
+    rig.run(&format!("unsuppress --tenant acme -- {reader}")).await.ok();
+    act(&rig, &key, "retry").await;
+    rig.until_state(&key, "sent").await;
+    let mut delivered = mock.delivered();
+    assert_eq!(delivered.remove(1), "bye");
+    assert!(delivered.concat() == text);
+}
