@@ -11,7 +11,7 @@ group by (n - 1) / 500;
 \timing on
 
 \echo Indexing everything, as a relay does when it has nothing to send:
-do $$ begin while sendonce.index_recipients() loop commit; end loop; end $$;
+do $$ begin while sendonce.fill_indexes() loop commit; end loop; end $$;
 
 \echo One person among all tenants, and in the largest:
 select count(*) from sendonce.find_for(null, null, null, null, null, null, null, null, 100, 'user4@example.com');

@@ -27,7 +27,7 @@ pub async fn ten_million() -> Result<()> {
         psql.args(["-f", "benches/data/history.sql", &old.install.url("owner")]).status().await?.success(),
         "psql failed"
     );
-    old.install.sql("do $$ begin while sendonce.index_recipients() loop commit; end loop; end $$").await?;
+    old.install.sql("do $$ begin while sendonce.fill_indexes() loop commit; end loop; end $$").await?;
     // Its million keep waiting: a relay would fail them if their destinations were not in the file.
     let mail = destination("history-mail", &Receiver::start(Protocol::Smtp)?, SMTP);
     let crm = destination("history-crm", &old.receiver, WEBHOOK);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
-use super::Session;
+use super::{LEASE, Session};
 use crate::effect::State;
 
 /// A relay or a worker, as `sendonce.processes` lists it.
@@ -21,13 +21,15 @@ impl Process {
         Self { id: random_id(), role, name: name.into() }
     }
 
-    /// Lists the process, or shows that it is still there. Gives the database's time.
-    pub async fn check_in(&self, session: &mut Session) -> Result<DateTime<Utc>> {
+    /// Lists the process, or shows that it is still there. Gives the database's time, and whether any other process
+    /// has let its lease run out.
+    pub async fn check_in(&self, session: &mut Session) -> Result<(DateTime<Utc>, bool)> {
         let statement = sqlx::query(
             "insert into sendonce.processes (id, role, name) select $1, $2, $3 from sendonce.ensure_schema()
-             on conflict (id) do update set seen_at = now() returning now()",
+             on conflict (id) do update set seen_at = now()
+             returning now(), exists (select from sendonce.processes where seen_at < now() - $4 and not reaped)",
         );
-        Ok(session.row::<(_,)>(statement.bind(self.id).bind(self.role).bind(&self.name)).await?.0)
+        session.row(statement.bind(self.id).bind(self.role).bind(&self.name).bind(LEASE)).await
     }
 
     /// For a process that holds no claim.
@@ -120,8 +122,8 @@ pub async fn erase_old(session: &mut Session, keep_for: Duration) -> Result<i32>
 }
 
 /// Takes the indexes of recipients and destinations one step further. Gives whether there is more to do at once.
-pub async fn index_recipients(session: &mut Session) -> Result<bool> {
-    Ok(session.row::<(_,)>(sqlx::query("select sendonce.index_recipients()")).await?.0)
+pub async fn fill_indexes(session: &mut Session) -> Result<bool> {
+    Ok(session.row::<(_,)>(sqlx::query("select sendonce.fill_indexes()")).await?.0)
 }
 
 /// Whether any effect has ended in the last second.

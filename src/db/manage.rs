@@ -62,7 +62,7 @@ pub async fn erase_mentions(db: &mut PgConnection, tenant: &str, address: Option
 
 /// Brings the index of recipients up to date. On its way that erases what the first release's erasure left.
 pub async fn catch_up(db: &mut PgConnection) -> Result<(), DbError> {
-    while sqlx::query_scalar("select sendonce.index_recipients()").fetch_one(&mut *db).await.map_err(DbError)? {}
+    while sqlx::query_scalar("select sendonce.fill_indexes()").fetch_one(&mut *db).await.map_err(DbError)? {}
     Ok(())
 }
 

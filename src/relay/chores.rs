@@ -17,7 +17,7 @@ const TIMER_POLL: Duration = Duration::from_millis(500);
 const REVIEW_POLL: Duration = Duration::from_secs(5);
 const DRAFTS_EVERY: Duration = Duration::from_millis(100);
 const REAP_EVERY: Duration = Duration::from_secs(1);
-const ERASE_EVERY: Duration = Duration::from_secs(2);
+const ERASE_EVERY: Duration = Duration::from_secs(3);
 
 /// Promotes what is due and ends what has expired, for ever. `deferred` says that the relay has set a time of its own.
 pub async fn keep_time(mut session: Session, deferred: &Notify) {
@@ -83,7 +83,7 @@ async fn tidy_once(session: &mut Session, keep_for: Duration, events_page: &mut 
     let began = Instant::now();
     let erased =
         chores::erase_old(session, keep_for).await? + chores::erase_old_events(session, keep_for, events_page).await?;
-    let more_to_index = chores::index_recipients(session).await?;
+    let more_to_index = chores::fill_indexes(session).await?;
     Ok(match (erased >= 500, more_to_index) {
         (true, _) => 4 * began.elapsed(),
         (false, true) if chores::is_sending(session).await? => 9 * began.elapsed(),
@@ -115,10 +115,10 @@ struct Contact {
 
 /// A worker's silence counts only while the database could be reached: an outage kills nobody.
 async fn reap_once(session: &mut Session, relay: &Process, contact: &mut Option<Contact>) -> Result<()> {
-    let now = relay.check_in(session).await?;
+    let (now, is_any_silent) = relay.check_in(session).await?;
     let unbroken = contact.take().filter(|contact| now <= contact.until + 3 * REAP_EVERY);
     let since = unbroken.map_or(now, |contact| contact.since);
-    if since <= now - LEASE {
+    if is_any_silent && since <= now - LEASE {
         let reaped = chores::reap(session, now - LEASE).await?;
         for chores::Reaped { key, state, tenant, turn, slot, destination } in reaped {
             tracing::warn!(

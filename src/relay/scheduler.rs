@@ -35,9 +35,8 @@ pub struct Scheduler {
 }
 
 /// The effects whose rows are to be checked, and the destinations that they belong to.
-#[derive(Default)]
 pub struct Check {
-    asked_at: Option<Instant>,
+    asked_at: Instant,
     destinations: Vec<i32>,
     /// The destinations where it also covers the entries that wait in flows.
     audited: Vec<i32>,
@@ -109,7 +108,8 @@ impl Scheduler {
     }
 
     pub fn plan_check(&mut self, now: Instant) -> Check {
-        let mut check = Check { asked_at: Some(now), ..Check::default() };
+        let (destinations, audited, ids, suspects, lanes) = Default::default();
+        let mut check = Check { asked_at: now, destinations, audited, ids, suspects, lanes };
         if self.audit_at.is_none_or(|at| at <= now) {
             check.audited.extend(&self.active);
             for id in &check.audited {
@@ -151,8 +151,8 @@ impl Scheduler {
         for id in &check.destinations {
             let Some(destination) = self.destinations.get_mut(id) else { continue };
             let overdue = overdue.entry(destination.window.limits.kind.clone()).or_default();
-            let asked_at = check.asked_at.unwrap_or(now);
-            for removed in destination.window.observe(|id| seen.get(&id).copied(), asked_at, now, &mut overdue.hints) {
+            let state_of = |id| seen.get(&id).copied();
+            for removed in destination.window.observe(state_of, check.asked_at, now, &mut overdue.hints) {
                 match removed {
                     Removed::Unsent(effect) => destination.give_back(effect, &mut self.in_memory),
                     Removed::Finished(effect) => {

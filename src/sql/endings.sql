@@ -63,10 +63,10 @@ begin
                 when d.removed then 'destination_removed'
                 when starts_with(own_error, 'gave up') then 'gave_up'
                 when starts_with(own_error, 'it was to ') then 'dependency'
-                when exists (
+                when o.error like '% is suppressed%' and exists (
                     select from sendonce.suppressed s where s.tenant = o.tenant
                       and s.digest = sendonce.person_digest(o.tenant, split_part(o.error, ' is suppressed', 1))
-                ) and o.error like '% is suppressed%' then 'suppressed'
+                ) then 'suppressed'
                 else 'refused'
             end)
         from sendonce.destinations d where d.id = o.destination);

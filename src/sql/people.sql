@@ -103,7 +103,7 @@ end $$;
 --
 -- Ids are not handed out in commit order. But a transaction that draws one holds a lock on the sequence until it ends.
 -- So once all who held that lock at some moment have ended, no effect can still appear with an id from before it.
-create or replace function sendonce.index_recipients() returns boolean
+create or replace function sendonce.fill_indexes() returns boolean
 language plpgsql set enable_seqscan = off set jit = off as $$
 declare
     i sendonce.indexing;

@@ -182,3 +182,12 @@ async fn past_the_shutdown_timeout_it_names_the_keys_and_exits_1() {
     assert_eq!(output.code, Some(1));
     relay.terminate().await.ok();
 }
+
+#[tokio::test]
+async fn a_worker_is_ready_to_load_before_its_first_effect() {
+    let rig = Rig::new(&Receiver::start().await.destination("crm", "0s")).await;
+    let _worker = rig.spawn("worker");
+    let loaders = "select count(*) from pg_stat_activity
+                   where datname = current_database() and state = 'idle' and query like '%resolve_message%'";
+    rig.until_sql(loaders, "1").await;
+}

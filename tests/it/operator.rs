@@ -48,7 +48,7 @@ async fn every_filter_lists_what_the_view_holds() {
         }
         // So that a destination's effects lie in several blocks of the index, and some beyond it.
         rig.sql("select setval('sendonce.ids', nextval('sendonce.ids') + 5000)").await;
-        rig.until_sql("select sendonce.index_recipients()", "f").await;
+        rig.until_sql("select sendonce.fill_indexes()", "f").await;
         rig.enqueue_all([one("due"), one("held").with("needs_approval", true), one("claimed")]).await;
     }
     rig.sql(

@@ -48,11 +48,11 @@ async fn the_index_does_not_pass_an_effect_that_has_yet_to_commit() {
     slow.sql(&format!("begin; select from {}", mail_to("ana@example.com"))).await;
     rig.enqueue(mail_to("ana@example.com")).await;
     for _ in 0..3 {
-        rig.sql("select sendonce.index_recipients()").await;
+        rig.sql("select sendonce.fill_indexes()").await;
     }
     assert_eq!(rig.sql(INDEXED).await, "0");
     slow.sql("commit").await;
-    rig.sql("select sendonce.index_recipients()").await;
+    rig.sql("select sendonce.fill_indexes()").await;
     assert_eq!(rig.sql(INDEXED).await, "2");
 }
 
