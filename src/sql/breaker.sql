@@ -45,7 +45,7 @@ begin
 
         -- Where nothing has worked for anybody, three failures are enough to hold one more tenant.
         b.strikes := least(b.strikes + greatest(weight, case when d.down_since is not null then 34 end), 100);
-        b.error := reason;
+        b.error := case when sendonce.is_told_to_wait(b, at) then b.error else reason end;
         if b.strikes = 100 and (is_first or b.down_since is null) and not sendonce.is_told_to_wait(b, at) then
             b.down_since := coalesce(b.down_since, at);
             -- A probe that ends in doubt costs an effect, so those become rare.
@@ -152,7 +152,8 @@ begin
     end if;
     select * into b from sendonce.breakers where destination = q.destination and tenant = q.tenant;
     perform sendonce.save_tenant_breaker(row(
-        q.destination, q.tenant, 100, coalesce(b.refusals, 0), coalesce(b.down_since, now()), b.probe_delay,
+        q.destination, q.tenant, 100, coalesce(b.refusals, 0), coalesce(b.down_since, now()),
+        case when b.wait_until > now() + make_interval(secs => seconds) then b.probe_delay end,
         greatest(b.wait_until, now() + make_interval(secs => seconds)), reason, now(), b.txid), true);
     return true;
 end $$;

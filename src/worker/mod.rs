@@ -152,6 +152,7 @@ impl Shared {
         let slot = outlet.slot(&hint).await?;
         let send = self.budget.send(&hint, outlet.is_own).await?;
         drop(read_ahead);
+        let queued_for = arrived_at.elapsed();
         if outlet.has_closed(&hint, arrived_at) {
             return None;
         }
@@ -167,7 +168,7 @@ impl Shared {
         // A failure keeps its slot until it is recorded, since it may close the destination to the next in line.
         let _slot = (!record.went_well()).then_some(slot);
         let name = outlet.destination.as_ref().map_or("", |destination| &destination.name);
-        if record::record(&self.store, name, record, plain, arrived_at).await {
+        if record::record(&self.store, name, record, plain, queued_for).await {
             let concerns_all = matches!(signal, Some(Signal::Broken | Signal::Wait));
             outlet.close((!concerns_all).then_some(hint.share));
         }

@@ -1,17 +1,23 @@
 //! The barrier's last step: recording how an attempt ended.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
 use super::store::Store;
 use crate::db::attempts::{AttemptRecord, Names};
 
 /// Stores the record, however long that takes, and logs it. Gives whether the destination has closed.
 ///
-/// `plain` is [`Loaded::plain`](crate::db::attempts::Loaded::plain), and `arrived_at` is when the hint came.
-pub async fn record(store: &Store, destination: &str, record: AttemptRecord, plain: bool, arrived_at: Instant) -> bool {
+/// `plain` is [`Loaded::plain`](crate::db::attempts::Loaded::plain), and `queued_for` is the wait for a slot.
+pub async fn record(
+    store: &Store,
+    destination: &str,
+    record: AttemptRecord,
+    plain: bool,
+    queued_for: Duration,
+) -> bool {
     let (key, record) = (record.hint.key, Arc::new(record));
-    if plain && record.sent_every_part() && store.record_sent(record.clone(), arrived_at).await {
+    if plain && record.sent_every_part() && store.record_sent(record.clone(), queued_for).await {
         tracing::debug!(%key, destination, state = "sent", "sent");
         return false;
     }

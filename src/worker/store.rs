@@ -1,7 +1,7 @@
 //! The database as one effect sees it. Behind each call is a loop that batches, on a connection of its own.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::watch;
@@ -25,11 +25,10 @@ const LARGE_TIMEOUT: Duration = Duration::from_secs(60);
 const MOST: usize = 1024;
 const RECORDS_AT_ONCE: usize = 128;
 /// A statement costs Postgres as much as dozens of rows do, and its commit holds up the next claim's. So `record_sent`
-/// takes a `BREATHER`, in which more rows pile up, after a batch with a `CROWD` of effects that had been in the worker
-/// for `LONG`. Those come from a backlog, whose next effects are here already and wait for no record.
+/// takes a `BREATHER`, in which more rows pile up, after a batch with a `CROWD` of effects that had long waited for
+/// their slots. Those come from a backlog, whose next effects are here already and wait for no record.
 const CROWD: usize = 4;
 const BREATHER: Duration = Duration::from_millis(6);
-const LONG: Duration = Duration::from_millis(24);
 const RECORD_AGAIN: Duration = Duration::from_millis(100);
 
 pub struct Store {
@@ -38,8 +37,8 @@ pub struct Store {
     small: Batcher<Hint, Result<Loaded, Rejected>>,
     large: Batcher<Hint, Result<Loaded, Rejected>>,
     claims: Batcher<ClaimRequest, Result<i64, Rejected>>,
-    /// Each with the time when its hint arrived.
-    first_tries: Batcher<(Arc<AttemptRecord>, Instant), ()>,
+    /// Each with how long it waited for its slot.
+    first_tries: Batcher<(Arc<AttemptRecord>, Duration), ()>,
     records: Batcher<Arc<AttemptRecord>, Result<Recorded, Rejected>>,
     reachable: watch::Receiver<bool>,
 }
@@ -83,8 +82,8 @@ impl Store {
     }
 
     /// Records a first try that sent every part, and gives whether it could. If not, call [`Self::record`].
-    pub async fn record_sent(&self, sent: Arc<AttemptRecord>, arrived_at: Instant) -> bool {
-        self.first_tries.ask((sent, arrived_at)).await.is_some()
+    pub async fn record_sent(&self, sent: Arc<AttemptRecord>, queued_for: Duration) -> bool {
+        self.first_tries.ask((sent, queued_for)).await.is_some()
     }
 
     /// Keeps the record until the database has it. Gives the effect's state, whether its destination has closed, and
@@ -147,12 +146,11 @@ async fn load(mut session: Session, batches: Batches<Hint, Result<Loaded, Reject
     serve(session, batches, MOST, attempts::load).await;
 }
 
-async fn record_sent(mut session: Session, mut batches: Batches<(Arc<AttemptRecord>, Instant), ()>) {
+async fn record_sent(mut session: Session, mut batches: Batches<(Arc<AttemptRecord>, Duration), ()>) {
     let mut reconnect = Reconnect::default();
     while let Some((batch, replies)) = batches.next(MOST).await {
-        let (sent, arrivals): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-        let now = Instant::now();
-        let from_backlog = arrivals.iter().filter(|arrived_at| now >= **arrived_at + LONG).count();
+        let from_backlog = batch.iter().filter(|(_, queued_for)| *queued_for >= 2 * BREATHER).count();
+        let sent: Vec<_> = batch.into_iter().map(|(record, _)| record).collect();
         match attempts::record_sent(&mut session, &sent).await {
             Ok(ended) => {
                 for (reply, _) in replies.into_iter().zip(ended).filter(|(_, ended)| *ended) {

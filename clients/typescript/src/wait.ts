@@ -44,10 +44,10 @@ export async function wait(
   const db = pooled(pool);
   const watcher = watchers.get(db.source) ?? new Watcher(db);
   watchers.set(db.source, watcher);
-  const first = await watcher.find({ key, tenant });
+  const first = await watcher.find(db, { key, tenant });
   if (!first || first.ended) return first;
   const wanted = { key: first.key, tenant };
-  return (await watcher.ending(wanted, timeoutMs)) ?? watcher.find(wanted);
+  return (await watcher.ending(wanted, timeoutMs)) ?? watcher.find(db, wanted);
 }
 
 function progress(db: Adapter, wanted: Wanted[], condition = sql`r.ended`): Promise<Progress[]> {
@@ -72,15 +72,16 @@ class Watcher {
     this.#db = db;
   }
 
-  /** Those who ask at the same moment share a statement, unless one's tenant or key could make it fail for another. */
-  async find(wanted: Wanted): Promise<Progress | null> {
-    if (!KEY.test(wanted.key)) return (await progress(this.#db, [wanted], sql`true`))[0] ?? null;
+  /** Those who name the same tenant at the same moment share a statement. */
+  async find(db: Adapter, wanted: Wanted): Promise<Progress | null> {
+    // The pool may take a missing tenant from the caller's context, and a bad key would fail the others' statement.
+    if (!wanted.tenant || !KEY.test(wanted.key)) return (await progress(db, [wanted], sql`true`))[0] ?? null;
     let shared = this.#finding.get(wanted.tenant);
     if (!shared) {
       const all: Wanted[] = [];
       const found = Promise.resolve().then(async () => {
         this.#finding.delete(wanted.tenant);
-        return new Map((await progress(this.#db, all, sql`true`)).map((one) => [one.key, one]));
+        return new Map((await progress(db, all, sql`true`)).map((one) => [one.key, one]));
       });
       this.#finding.set(wanted.tenant, (shared = { all, found }));
     }

@@ -103,7 +103,8 @@ pub async fn load(session: &mut Session, hints: &[Hint]) -> Result<Vec<(usize, L
     // leaves one pass over the queue's index, and one lookup in the ledger for each row.
     let statement = sqlx::query(
         "select q.at, case when q.blocked is not null then sendonce.resolve_message(q.id, l.message)
-                           when l.piece not like 'file %' then sendonce.head(l.message)::text else l.message end,
+                           when l.piece not like 'file %' and octet_length(l.message) > 65536
+                           then sendonce.head(l.message)::text else l.message end,
                 l.piece, q.parts, l.created_at, l.send_at, l.traceparent, now(),
                 q.attempts = 0 and q.parts is null and q.draft is null and l.report_to is null,
                 case when q.blocked is not null then sendonce.describe_change(q.id) end,

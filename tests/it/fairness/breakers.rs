@@ -236,20 +236,31 @@ async fn a_receiver_that_asks_one_tenant_to_wait_serves_the_others() {
 
 #[tokio::test]
 async fn sends_that_were_in_flight_do_not_end_a_tenants_wait() {
-    let (rig, hook) = install("").await;
-    let _sendonce = rig.spawn("run");
-    rig.send_one("crm").await;
-    rig.until_sql("select count(*) from sendonce.totals", "1").await;
-    let limited = Reply::status(429).header("retry-after", "3600");
-    hook.script([Reply::status(200).held(), Reply::status(500).held(), limited]);
-    for requests in 2..=4 {
-        rig.enqueue(effect("crm", json!({})).with("tenant", "globex")).await;
-        hook.until_requests(requests).await;
+    for was_open in [false, true] {
+        let (rig, hook) = install("").await;
+        let _sendonce = rig.spawn("run");
+        rig.send_one("crm").await;
+        rig.until_sql("select count(*) from sendonce.totals", "1").await;
+        if was_open {
+            // The relay does not hear of this, as if it had opened while the sends were in flight.
+            rig.sql(
+                "insert into sendonce.breakers (destination, tenant, strikes, down_since, probe_delay, wait_until)
+                 select id, 'globex', 100, now(), 1, now() from sendonce.destinations",
+            )
+            .await;
+        }
+        let limited = Reply::status(429).header("retry-after", "3600");
+        hook.script([Reply::status(200).held(), Reply::status(500).held(), limited]);
+        for requests in 2..=4 {
+            rig.enqueue(effect("crm", json!({})).with("tenant", "globex")).await;
+            hook.until_requests(requests).await;
+        }
+        let waits = "select error from sendonce.breakers where wait_until > now() + '50 minutes'";
+        rig.until_sql(waits, "HTTP 429 Too Many Requests").await;
+        hook.release();
+        rig.until_sql("select count(*) || ' ' || count(claim) from sendonce.queue", "2 0").await;
+        assert_eq!(rig.sql(waits).await, "HTTP 429 Too Many Requests");
     }
-    rig.until_sql(HELD, "globex").await;
-    hook.release();
-    rig.until_sql("select count(*) || ' ' || count(claim) from sendonce.queue", "2 0").await;
-    assert_eq!(rig.sql("select wait_until > now() + '50 minutes' from sendonce.breakers").await, "t");
 }
 
 #[tokio::test]

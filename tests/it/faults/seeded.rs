@@ -155,6 +155,8 @@ async fn a_hostile_tenant_holds_up_no_other_and_each_rule_catches_a_forgery() {
 /// An effect must not wait behind its own tenant's backlog through many faults: that would look like being held up.
 /// So apps keep the backlog to what is sent between ten faults, within these bounds.
 const MOST_BACKLOG: RangeInclusive<usize> = 1000..=10_000;
+/// With no faults, it is what even a busy machine sends well within [`CALM_WAIT`].
+const CALM_BACKLOG: usize = 300;
 /// An app plays this many turns for each of an agent's, which cost more.
 const TURNS_PER_AGENT_TURN: usize = 20;
 
@@ -200,7 +202,10 @@ impl<'a> Plan<'a> {
     /// Apps and victims keep step with the deliveries, so that every fault meets traffic on a machine of any speed.
     async fn play(self) -> Evidence {
         let Self { effects, faults, mut dice, fleet, hands } = self;
-        let most_backlog = (10 * effects / faults.max(1)).clamp(*MOST_BACKLOG.start(), *MOST_BACKLOG.end());
+        let most_backlog = match faults {
+            0 => CALM_BACKLOG,
+            _ => (10 * effects / faults).clamp(*MOST_BACKLOG.start(), *MOST_BACKLOG.end()),
+        };
         let (rig, providers) = (fleet.rig, fleet.providers);
         workload::install(rig).await;
         let (began, dealt, outages) =

@@ -83,7 +83,7 @@ _threads: dict[int, Waiters[concurrent.futures.Future[Progress]]] = {}
 _tasks: dict[int, tuple[Waiters[asyncio.Future[Progress]], asyncio.Event, asyncio.Task[None]]] = {}
 _arrival = threading.Condition()
 # By the pool's identity and the tenant, until the statement is made.
-_looks: dict[tuple[int, str | None], tuple[list[UUID], asyncio.Task[dict[UUID, Progress]]]] = {}
+_looks: dict[tuple[int, str], tuple[list[UUID], asyncio.Task[dict[UUID, Progress]]]] = {}
 
 
 def wait(pool: Pool, key: UUID | str, *, tenant: str | None = None, timeout: float = 30) -> Progress | None:
@@ -161,7 +161,10 @@ async def wait_async(
 
 
 async def _look_async(pool: AsyncPool, key: UUID, tenant: str | None) -> Progress | None:
-    """Tasks that ask at the same moment share a statement. It is for one tenant, since a wrong one makes it fail."""
+    """Tasks that name the same tenant at the same moment share a statement."""
+    # The pool may then take the tenant from the caller's context.
+    if tenant is None:
+        return next(iter(await run_async(pool, progress([(key, None)], only_ended=False))), None)
     group = id(pool), tenant
 
     async def look() -> dict[UUID, Progress]:
