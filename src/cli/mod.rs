@@ -173,7 +173,7 @@ fn start(cli: Cli) -> Result<ExitCode> {
 /// One thread, unless a destination has so many sends in flight that a second pays for the hand-overs between them.
 /// One thread also starts effects in the order in which they came, which shows where only a few are in flight.
 fn runtime(config: &Config) -> Result<Runtime> {
-    const MANY: usize = 64;
+    const MANY: usize = 128;
     // A setting that cannot be read is reported when its destination is opened.
     let has_many =
         |settings: &Settings| Policy::take(&mut settings.clone()).is_ok_and(|policy| policy.concurrency >= MANY);
