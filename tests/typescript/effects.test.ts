@@ -86,17 +86,24 @@ test("a stream ends with its final text", async () => {
   assert.deepEqual(outcomes, ["drafted", "created", "final"]);
 });
 
-test("waiters share their statements, and outlive one that fails", async () => {
-  let looks = 0;
-  const counted: Adapter = {
+/** The pool under a name of its own, which shows each statement to `see` before it runs. */
+function watchedPool(see: (text: string) => void): Adapter {
+  return {
     source: {},
     isPool: true,
     async execute({ texts, values }) {
       const text = texts.reduce((before, after, index) => `${before}$${String(index)}${after}`);
-      if (text.includes("r.ended") && ++looks === 2) throw new Error("the connection was lost");
+      see(text);
       return (await pool.query<object>(text, values)).rows;
     },
   };
+}
+
+test("waiters share their statements, and outlive one that fails", async () => {
+  let looks = 0;
+  const counted = watchedPool((text) => {
+    if (text.includes("r.ended") && ++looks === 2) throw new Error("the connection was lost");
+  });
   const answers = await enqueueMany(
     pool,
     Array.from({ length: 200 }, (_, n) => effect(String(n))),
@@ -114,15 +121,7 @@ test("waiters share their statements, and outlive one that fails", async () => {
 
 test("first looks share a statement, and a wrong tenant or key concerns only its own waiter", async () => {
   let statements = 0;
-  const counted: Adapter = {
-    source: {},
-    isPool: true,
-    async execute({ texts, values }) {
-      statements++;
-      const text = texts.reduce((before, after, index) => `${before}$${String(index)}${after}`);
-      return (await pool.query<object>(text, values)).rows;
-    },
-  };
+  const counted = watchedPool(() => statements++);
   const effects = Array.from({ length: 200 }, (_, n) => effect(String(n)));
   const keys = (await enqueueMany(pool, effects)).map(({ key }) => key);
   await value("select count(sendonce.cancel(key)) from sendonce.set_tenant('acme'), sendonce.all_effects");
